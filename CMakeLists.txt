@@ -1,0 +1,84 @@
+# The one build definition. setup.py drives it for the package, and the tests for the emulator.
+cmake_minimum_required(VERSION 3.25)
+project(pyops LANGUAGES CXX)
+
+option(PYOPS_CUDA "Build the CUDA library if nvcc is found" ON)
+option(PYOPS_TESTING "Build the test-only libraries instead of the package" OFF)
+set(PYOPS_CUDA_ARCH_LIST "" CACHE STRING "As TORCH_CUDA_ARCH_LIST, such as '8.0 9.0+PTX'")
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_SKIP_RPATH ON)  # Torch's libraries are loaded before ours, wherever they are by then.
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+
+# Only torch's headers and one library are needed. find_package(Torch) would ask for all of CUDA.
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+function(find_python_package name variable)
+  execute_process(
+    COMMAND ${Python_EXECUTABLE} -c
+            "import importlib.util as u; print(u.find_spec('${name}').submodule_search_locations[0])"
+    OUTPUT_VARIABLE folder OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+  set(${variable} ${folder} PARENT_SCOPE)
+endfunction()
+find_python_package(torch TORCH_ROOT)
+
+include_directories(csrc)
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-ffp-contract=off;-fno-math-errno>")
+
+add_library(torch INTERFACE)
+target_include_directories(torch SYSTEM INTERFACE ${TORCH_ROOT}/include)
+target_compile_definitions(torch INTERFACE TORCH_TARGET_VERSION=0x020a000000000000)  # 2.10
+target_link_directories(torch INTERFACE ${TORCH_ROOT}/lib)
+target_link_libraries(torch INTERFACE torch_cpu)
+
+file(GLOB OP_SOURCES CONFIGURE_DEPENDS csrc/*/op.cpp)
+file(GLOB CPU_SOURCES CONFIGURE_DEPENDS csrc/*/cpu*.cpp)
+file(GLOB CUDA_SOURCES CONFIGURE_DEPENDS csrc/*/cuda*.cu)
+
+if(PYOPS_TESTING)
+  include(tests/emulator/libraries.cmake)
+  return()
+endif()
+
+add_library(ops OBJECT ${OP_SOURCES} csrc/common/torch/call.cpp)
+target_link_libraries(ops PUBLIC torch)
+
+function(add_op_library name)
+  add_library(${name} MODULE ${ARGN})
+  set_target_properties(${name} PROPERTIES SUFFIX .so)
+  target_link_libraries(${name} PRIVATE ops)
+  install(TARGETS ${name} DESTINATION .)
+endfunction()
+
+# One whole library per instruction set. In a shared one the linker could give the baseline code an
+# inline function that was compiled for AVX-512.
+add_library(backend_cpu OBJECT csrc/common/torch/backend_cpu.cpp)
+target_link_libraries(backend_cpu PUBLIC torch)
+target_compile_definitions(backend_cpu PRIVATE PYOPS_NAMESPACE="pyops")
+function(add_cpu_library instruction_set)
+  add_op_library(pyops_${instruction_set} ${CPU_SOURCES})
+  target_link_libraries(pyops_${instruction_set} PRIVATE backend_cpu)
+  target_compile_options(pyops_${instruction_set} PRIVATE ${ARGN})
+endfunction()
+add_cpu_library(baseline)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_cpu_library(avx2 -mavx2 -mfma -mf16c)
+  add_cpu_library(avx512 -mavx2 -mfma -mf16c -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+endif()
+
+include(csrc/cuda.cmake)
+
+find_python_package(pybind11 PYBIND11_ROOT)
+Python_add_library(_native MODULE WITH_SOABI csrc/python/module.cpp)
+target_include_directories(_native SYSTEM PRIVATE ${PYBIND11_ROOT}/include)
+target_compile_definitions(_native PRIVATE
+  PYOPS_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}"
+  PYOPS_CUDA_VERSION="${BUILT_CUDA_VERSION}"
+  PYOPS_CUDA_ARCHITECTURES="${BUILT_CUDA_ARCHITECTURES}")
+install(TARGETS _native DESTINATION .)

@@ -1,0 +1,43 @@
+// What a kernel gets from the op that calls it, free of torch headers.
+#pragma once
+
+#include "common/types.h"
+
+namespace pyops {
+
+// A value that is out of range for what it indexes.
+struct WrongValue {
+  enum Kind : int { kBatchIndex, kLevel };
+
+  Kind kind;
+  int64_t position;
+  double value;
+  int64_t limit;  // Right values are the integers in [0, limit).
+};
+
+// Holds the first wrong value that a kernel meets. On CUDA it lives in mapped host memory, so that
+// the host can poll it without synchronising.
+struct Latch {
+  enum State : int { kClear, kWriting, kSet };
+
+  int state;
+  WrongValue wrong;
+};
+
+class Context {
+ public:
+  // Uninitialised memory on the op's device, aligned to 64 bytes, valid until the op returns.
+  template <class T>
+  T* scratch(int64_t count) {
+    return static_cast<T*>(allocate(count * sizeof(T)));
+  }
+
+  void* stream = nullptr;  // CUDA only.
+  Latch* latch = nullptr;  // Null in backward, which never reports.
+
+ protected:
+  ~Context() = default;
+  virtual void* allocate(int64_t bytes) = 0;
+};
+
+}  // namespace pyops

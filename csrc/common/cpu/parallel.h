@@ -1,0 +1,77 @@
+// Tasks on torch's thread pool.
+#pragma once
+
+#include <atomic>
+#include <functional>
+
+#include "common/context.h"
+
+namespace pyops::cpu {
+
+int max_workers();
+
+// Calls work(0) to work(workers - 1), in parallel where torch allows it.
+void run_workers(int workers, const std::function<void(int)>& work);
+
+// Hands out task numbers to workers as they come free. A task's result must not depend on who
+// runs it: that is what makes the output the same at any thread count.
+class Tasks {
+ public:
+  // `cost` estimates the whole job in nanoseconds; small jobs are not worth waking a thread for.
+  // A worker takes up to `run` consecutive tasks at a time.
+  Tasks(int64_t count, double cost, int64_t run = 1)
+      : count_(count),
+        workers_(int(
+            std::clamp<double>(std::min<double>(cost / kCostPerWorker, count), 1, max_workers()))),
+        run_(std::clamp<int64_t>(count / (kRunsPerWorker * workers_), 1, run)) {}
+
+  int workers() const { return workers_; }
+
+  // Calls f(task, worker) for every task.
+  template <class F>
+  void run(F f) const {
+    std::atomic<int64_t> next = 0;
+    run_workers(workers_, [&](int worker) {
+      for (int64_t begin; (begin = next.fetch_add(run_, std::memory_order_relaxed)) < count_;) {
+        const int64_t end = std::min(begin + run_, count_);
+        for (int64_t task = begin; task < end; ++task) f(task, worker);
+      }
+    });
+  }
+
+ private:
+  static constexpr double kCostPerWorker = 10e3;
+  static constexpr int kRunsPerWorker = 4;
+
+  int64_t count_;
+  int workers_;
+  int64_t run_;
+};
+
+// An uninitialised array for each worker, on cache lines of its own.
+template <class T>
+class PerWorker {
+ public:
+  PerWorker(Context& context, const Tasks& tasks, int64_t count)
+      : bytes_(ceil_div(count * int64_t(sizeof(T)), 64) * 64),
+        memory_(context.scratch<char>(bytes_ * tasks.workers())) {}
+
+  T* operator[](int worker) const { return reinterpret_cast<T*>(memory_ + worker * bytes_); }
+
+ private:
+  int64_t bytes_;
+  char* memory_;
+};
+
+// Keeps the wrong value with the lowest position, whichever thread meets it.
+inline void report(Latch* latch, const WrongValue& wrong) {
+  if (!latch) return;
+  const std::atomic_ref state(latch->state);
+  int before;
+  while ((before = state.exchange(Latch::kWriting)) == Latch::kWriting) {
+  }
+  if (before == Latch::kClear || wrong.position < latch->wrong.position) latch->wrong = wrong;
+  state.store(Latch::kSet);
+}
+
+}  // namespace pyops::cpu

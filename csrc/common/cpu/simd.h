@@ -1,0 +1,197 @@
+// Vectors of the widest kind that this translation unit is compiled for.
+#pragma once
+
+#include <utility>
+
+#ifdef __AVX2__
+// GCC 12 warns about the deliberately undefined operands in its own AVX-512 header.
+#pragma GCC diagnostic push
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
+#include <immintrin.h>
+#pragma GCC diagnostic pop
+#endif
+
+#include "common/types.h"
+
+// Loops over registers must be unrolled, or their arrays end up in memory.
+#define PYOPS_UNROLL _Pragma("GCC unroll 16")
+
+namespace pyops::cpu {
+
+#if defined(__AVX512F__)
+constexpr int kVectorBytes = 64;
+#elif defined(__AVX2__)
+constexpr int kVectorBytes = 32;
+#else
+constexpr int kVectorBytes = 16;
+#endif
+
+template <class A>
+constexpr int kLanes = kVectorBytes / sizeof(A);
+
+template <class T, int N>
+struct VectorOf {
+  typedef T type __attribute__((vector_size(N * sizeof(T))));
+};
+
+template <class T, int N = kLanes<T>>
+using Vec = typename VectorOf<T, N>::type;
+
+template <class A>
+PYOPS_INLINE Vec<A> broadcast(A value) {
+  return value - Vec<A>{};
+}
+
+template <class V>
+  requires(sizeof(V) == kVectorBytes)
+PYOPS_INLINE V multiply_add(V a, V b, V c) {
+  [[maybe_unused]] constexpr bool kSingle = sizeof(a[0]) == 4;
+#if defined(__AVX512F__)
+  if constexpr (kSingle) return _mm512_fmadd_ps(a, b, c);
+  if constexpr (!kSingle) return _mm512_fmadd_pd(a, b, c);
+#elif defined(__AVX2__)
+  if constexpr (kSingle) return _mm256_fmadd_ps(a, b, c);
+  if constexpr (!kSingle) return _mm256_fmadd_pd(a, b, c);
+#else
+  for (int i = 0; i < int(sizeof(V) / sizeof(a[0])); ++i) {
+    c[i] = pyops::multiply_add(a[i], b[i], c[i]);
+  }
+  return c;
+#endif
+}
+using pyops::multiply_add;
+
+template <class V>
+PYOPS_INLINE V load_bits(const void* source) {
+  V bits;
+  memcpy(&bits, source, sizeof(V));
+  return bits;
+}
+
+template <class V>
+PYOPS_INLINE void store_bits(void* target, V bits) {
+  memcpy(target, &bits, sizeof(V));
+}
+
+// Reads kLanes unsigned 8- or 16-bit integers into 32-bit lanes.
+template <class T>
+PYOPS_INLINE Vec<int32_t> load_widened(const T* source) {
+#if defined(__AVX512F__)
+  if constexpr (sizeof(T) == 1)
+    return Vec<int32_t>(_mm512_cvtepu8_epi32(load_bits<__m128i>(source)));
+  if constexpr (sizeof(T) == 2)
+    return Vec<int32_t>(_mm512_cvtepu16_epi32(load_bits<__m256i>(source)));
+#elif defined(__AVX2__)
+  if constexpr (sizeof(T) == 1) return Vec<int32_t>(_mm256_cvtepu8_epi32(_mm_loadu_si64(source)));
+  if constexpr (sizeof(T) == 2)
+    return Vec<int32_t>(_mm256_cvtepu16_epi32(load_bits<__m128i>(source)));
+#else
+  using Narrow = std::conditional_t<sizeof(T) == 1, uint8_t, uint16_t>;
+  return __builtin_convertvector(load_bits<Vec<Narrow, kLanes<float>>>(source), Vec<int32_t>);
+#endif
+}
+
+// Reads one vector's worth of elements, at any alignment, as Acc<T>.
+template <class T>
+PYOPS_INLINE Vec<Acc<T>> load(const T* source) {
+  if constexpr (std::is_floating_point_v<T>) {
+    return load_bits<Vec<T>>(source);
+  } else if constexpr (std::is_same_v<T, uint8_t>) {
+    return __builtin_convertvector(load_widened(source), Vec<float>);
+  } else if constexpr (std::is_same_v<T, BFloat16>) {
+    return Vec<float>(Vec<uint32_t>(load_widened(source)) << 16);
+  } else {
+#if defined(__AVX512F__)
+    return _mm512_cvtph_ps(load_bits<__m256i>(source));
+#elif defined(__AVX2__)
+    return _mm256_cvtph_ps(load_bits<__m128i>(source));
+#else
+    return Vec<float>{source[0], source[1], source[2], source[3]};
+#endif
+  }
+}
+
+// Writes a vector, at any alignment, rounded to the nearest T.
+template <class T>
+PYOPS_INLINE void store(T* target, Vec<Acc<T>> value) {
+  if constexpr (std::is_floating_point_v<T>) {
+    store_bits(target, value);
+  } else if constexpr (std::is_same_v<T, BFloat16>) {
+    const auto word = Vec<uint32_t>(value);
+    const auto rounded = value == value ? (word + 0x7fff + ((word >> 16) & 1)) >> 16 : 0x7fc0;
+    store_bits(target, __builtin_convertvector(rounded, Vec<uint16_t, kLanes<float>>));
+  } else {
+#if defined(__AVX512F__)
+    store_bits(target, _mm512_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(__AVX2__)
+    store_bits(target, _mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
+#else
+    for (int i = 0; i < kLanes<float>; ++i) target[i] = Half(value[i]);
+#endif
+  }
+}
+
+// Lane i of the result is lane kPick(i) of a and b laid end to end.
+template <auto kPick, class V>
+PYOPS_INLINE V shuffle(V a, V b) {
+  return [&]<int... I>(std::integer_sequence<int, I...>) {
+#ifdef __clang__
+    return __builtin_shufflevector(a, b, kPick(I)...);
+#else
+    return __builtin_shuffle(a, b, decltype(a < b){kPick(I)...});
+#endif
+  }(std::make_integer_sequence<int, sizeof(V) / sizeof(a[0])>{});
+}
+
+namespace detail {
+
+// Interleaves the low (0) or high (1) halves of each group of four lanes.
+template <int N, int kHalf>
+constexpr int interleave(int i) {
+  return (i & ~3) + 2 * kHalf + (i & 3) / 2 + (i & 1) * N;
+}
+
+// Takes the even (0) or odd (1) runs of kRun lanes from the two vectors in turn.
+template <int N, int kRun, int kOdd>
+constexpr int alternate(int i) {
+  return (i & ~kRun) + kOdd * kRun + (i & kRun ? N : 0);
+}
+
+template <int kRun, class V, int N>
+PYOPS_INLINE void swap_runs(V (&rows)[N]) {
+  if constexpr (kRun < N) {
+    PYOPS_UNROLL
+    for (int i = 0; i < N; ++i) {
+      if (i & kRun) continue;
+      const V a = rows[i], b = rows[i + kRun];
+      rows[i] = shuffle<alternate<N, kRun, 0>>(a, b);
+      rows[i + kRun] = shuffle<alternate<N, kRun, 1>>(a, b);
+    }
+    swap_runs<2 * kRun>(rows);
+  }
+}
+
+}  // namespace detail
+
+// Transposes a square of vectors. Each shuffle is one instruction on every instruction set.
+template <class V, int N>
+PYOPS_INLINE void transpose(V (&rows)[N]) {
+  if constexpr (sizeof(rows[0][0]) == 8) {
+    detail::swap_runs<1>(rows);
+  } else {
+    PYOPS_UNROLL
+    for (int step = 0; step < 2 * N; step += 4) {
+      V* four = rows + step % N;
+      const V a = four[0], b = four[1], c = four[2], d = four[3];
+      four[0] = shuffle<detail::interleave<N, 0>>(a, c);
+      four[1] = shuffle<detail::interleave<N, 1>>(a, c);
+      four[2] = shuffle<detail::interleave<N, 0>>(b, d);
+      four[3] = shuffle<detail::interleave<N, 1>>(b, d);
+    }
+    detail::swap_runs<4>(rows);
+  }
+}
+
+}  // namespace pyops::cpu

@@ -1,0 +1,28 @@
+// The few things that only nvcc can compile. The test emulator supplies its own version of this
+// file, so kernels use no <<<>>>, __shared__ or inline PTX outside it.
+#pragma once
+
+#include <cuda_runtime.h>
+
+namespace pyops::cuda {
+
+template <class Params>
+cudaError_t start_kernel(void (*kernel)(Params), dim3 grid, int threads, size_t shared_bytes,
+                         cudaStream_t stream, const Params& params) {
+  kernel<<<grid, threads, shared_bytes, stream>>>(params);
+  return cudaGetLastError();
+}
+
+// The block's dynamic shared memory.
+__device__ __forceinline__ char* shared_bytes() {
+  extern __shared__ __align__(16) char memory[];
+  return memory;
+}
+
+// Views memory as a type that is moved by one aligned instruction.
+template <class Wide, class T>
+__device__ __forceinline__ Wide* aligned_cast(T* pointer) {
+  return reinterpret_cast<Wide*>(pointer);
+}
+
+}  // namespace pyops::cuda

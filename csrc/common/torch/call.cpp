@@ -1,0 +1,189 @@
+#include "common/torch/call.h"
+
+#include <atomic>
+#include <iomanip>
+
+#include "common/torch/backend.h"
+
+namespace pyops {
+namespace {
+
+struct DTypeInfo {
+  const char* name;
+  int32_t (*torch_code)();
+  int bytes;
+};
+
+// In the order of DType.
+constexpr DTypeInfo kDTypes[] = {
+    {"float32", aoti_torch_dtype_float32, 4}, {"float64", aoti_torch_dtype_float64, 8},
+    {"float16", aoti_torch_dtype_float16, 2}, {"bfloat16", aoti_torch_dtype_bfloat16, 2},
+    {"bool", aoti_torch_dtype_bool, 1},       {"uint8", aoti_torch_dtype_uint8, 1},
+    {"int8", aoti_torch_dtype_int8, 1},       {"int16", aoti_torch_dtype_int16, 2},
+    {"int32", aoti_torch_dtype_int32, 4},     {"int64", aoti_torch_dtype_int64, 8},
+};
+
+struct Accepted {
+  DType first, last;
+  const char* names;
+};
+
+// In the order of Accept.
+constexpr Accepted kAccepted[] = {
+    {DType::Float32, DType::BFloat16, "float32, float64, float16 or bfloat16"},
+    {DType::Float32, DType::UInt8, "float32, float64, float16, bfloat16, uint8 or bool"},
+    {DType::UInt8, DType::Int64, "uint8, int8, int16, int32 or int64"},
+};
+
+std::optional<DType> dtype_of(const Tensor& tensor) {
+  int32_t code;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(tensor.get(), &code));
+  for (size_t i = 0; i < std::size(kDTypes); ++i) {
+    if (kDTypes[i].torch_code() == code) return DType(i);
+  }
+  return std::nullopt;
+}
+
+int32_t device_type_of(const Tensor& tensor) {
+  int32_t type;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(tensor.get(), &type));
+  return type;
+}
+
+struct DeviceName {
+  int32_t type, index;
+};
+
+std::ostream& operator<<(std::ostream& out, DeviceName device) {
+  if (device.type == aoti_torch_device_type_cpu()) return out << "cpu";
+  if (device.type == aoti_torch_device_type_cuda()) return out << "cuda:" << device.index;
+  return out << "another kind of device";
+}
+
+View view_of(const Tensor& tensor, DType dtype) {
+  View view{tensor.data_ptr(), {1, 1, 1, 1}, {}, dtype};
+  std::ranges::copy(tensor.sizes(), view.size);
+  std::ranges::copy(tensor.strides(), view.stride);
+  return view;
+}
+
+// pyops/ops/_operator.py turns an error with these words into torch.OutOfMemoryError, which the
+// stable ABI cannot throw.
+[[noreturn]] void out_of_memory(const char* op, DeviceName device, double bytes) {
+  std::ostringstream text;
+  text << op << ": " << (device.type == aoti_torch_device_type_cuda() ? "CUDA" : "CPU")
+       << " out of memory. Tried to allocate " << bytes / (1 << 20) << " MiB on " << device;
+  throw std::runtime_error(text.str());
+}
+
+void check(const Tensor& anchor) { backend::raise_latched(anchor.get_device_index()); }
+
+const Registration kCheck("check", TORCH_BOX(&check));
+
+}  // namespace
+
+std::ostream& operator<<(std::ostream& out, ShapeOf shape) {
+  out << '[';
+  for (int64_t i = 0; i < shape.tensor.dim(); ++i) out << (i ? ", " : "") << shape.tensor.size(i);
+  return out << ']';
+}
+
+const char* name_of(DType dtype) { return kDTypes[int(dtype)].name; }
+
+void raise_if_set(const char* op, Latch& latch) {
+  const std::atomic_ref state(latch.state);
+  if (state.load(std::memory_order_acquire) != Latch::kSet) return;
+  const WrongValue wrong = latch.wrong;
+  state.store(Latch::kClear, std::memory_order_release);
+
+  // In the order of WrongValue::Kind.
+  constexpr const char* kSubjects[] = {"the batch index in boxes row", "levels at row"};
+  std::ostringstream text;
+  text << std::setprecision(15) << op << ": " << kSubjects[wrong.kind] << ' ' << wrong.position
+       << " must be an integer in [0, " << wrong.limit << "), got " << wrong.value;
+  if (backend::kAsynchronous) text << " (in an earlier call on this device)";
+  throw std::invalid_argument(text.str());
+}
+
+Call::Call(const char* op, const Tensor& first)
+    : op_(op), device_type_(device_type_of(first)), device_(first.get_device_index()) {
+  if (first.is_cuda()) {
+    guard_.emplace(device_);
+    stream = backend::current_stream(device_);
+  }
+}
+
+View Call::view(const Tensor& tensor, const char* name, int dims, const char* axes,
+                Accept accept) const {
+  const DeviceName device{device_type_of(tensor), tensor.get_device_index()};
+  require(device.type == device_type_ && device.index == device_, name, " must be on ",
+          DeviceName{device_type_, device_}, " like the first argument, got ", device);
+  require(tensor.dim() == dims, name, " must have shape ", axes, ", got ", ShapeOf{tensor});
+  const std::optional<DType> dtype = dtype_of(tensor);
+  const Accepted& accepted = kAccepted[int(accept)];
+  require(dtype && accepted.first <= *dtype && *dtype <= accepted.last, name, " must be ",
+          accepted.names, ", got ",
+          dtype ? name_of(*dtype) : torch::headeronly::toString(tensor.scalar_type()));
+  return view_of(tensor, *dtype);
+}
+
+void Call::require_sides(const char* name, int64_t height, int64_t width, int64_t least) const {
+  require(std::min(height, width) >= least && std::max(height, width) <= kMaxSide, name,
+          " must have a height and width from ", least, " to ", kMaxSide, ", got ", height, " x ",
+          width);
+}
+
+Call::Output Call::empty(const Shape& shape, DType dtype, bool channels_last) const {
+  const DTypeInfo& info = kDTypes[int(dtype)];
+  double bound = info.bytes;
+  for (const int64_t size : shape) bound *= std::max<int64_t>(size, 1);
+  if (bound > 0x1p62) out_of_memory(op_, {device_type_, device_}, bound);
+
+  int64_t strides[4], next = 1;
+  const auto place = [&](size_t dim) {
+    strides[dim] = next;
+    next *= std::max<int64_t>(shape[dim], 1);
+  };
+  if (channels_last) place(1);
+  for (size_t dim = shape.size(); dim-- > 0;) {
+    if (!channels_last || dim != 1) place(dim);
+  }
+
+  AtenTensorHandle handle;
+  if (aoti_torch_empty_strided(shape.size(), shape.data(), strides, info.torch_code(), device_type_,
+                               device_, &handle) != TORCH_SUCCESS) {
+    out_of_memory(op_, {device_type_, device_}, bound);
+  }
+  const Tensor tensor(handle);
+  const View view = view_of(tensor, dtype);
+  backend::prepare(view.data, tensor.numel() * info.bytes);
+  return {tensor, view};
+}
+
+void* Call::allocate(int64_t bytes) {
+  // Torch's allocator reuses the memory in stream order, so it may be freed while kernels run.
+  const Output memory = empty({bytes}, DType::UInt8);
+  scratch_.push_back(memory.tensor);
+  return memory.view.data;
+}
+
+void Call::open_latch() {
+  latch = backend::latch(op_, device_);
+  if (backend::kAsynchronous && !backend::is_capturing(stream)) raise_if_set(op_, *latch);
+}
+
+void Call::close_latch() {
+  if (!backend::kAsynchronous) raise_if_set(op_, *latch);
+}
+
+Registration::Registration(const char* op, void (*boxed)(StableIValue*, uint64_t, uint64_t)) {
+  static const TorchLibraryHandle library = [] {
+    TorchLibraryHandle handle;
+    TORCH_ERROR_CODE_CHECK(aoti_torch_library_init_impl(backend::kNamespace, backend::kDispatchKey,
+                                                        __FILE__, __LINE__, &handle));
+    return handle;
+  }();
+  TORCH_ERROR_CODE_CHECK(torch_library_impl(library, op, boxed, TORCH_ABI_VERSION));
+}
+
+}  // namespace pyops

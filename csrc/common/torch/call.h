@@ -1,0 +1,91 @@
+// The glue between torch's stable ABI and the kernels: everything that an op.cpp needs.
+#pragma once
+
+#include <torch/csrc/stable/accelerator.h>
+#include <torch/csrc/stable/library.h>
+#include <torch/csrc/stable/tensor.h>
+
+#include <optional>
+#include <sstream>
+#include <string>
+#include <vector>
+
+#include "common/context.h"
+
+namespace pyops {
+
+using torch::stable::Tensor;
+using Shape = std::vector<int64_t>;
+
+// The longest side of a map, image or output. Float32 coordinates resolve half a pixel up to here.
+constexpr int64_t kMaxSide = 1 << 22;
+// The most boxes or masks in a call.
+constexpr int64_t kMaxItems = 1 << 30;
+
+// The dtypes that an argument may have.
+enum class Accept { kFloat, kFloatOrMask, kInteger };
+
+// Streams as the tensor's shape, such as [2, 3], in an error message.
+struct ShapeOf {
+  const Tensor& tensor;
+};
+std::ostream& operator<<(std::ostream& out, ShapeOf shape);
+
+const char* name_of(DType dtype);
+
+// One call of an op. It checks arguments, allocates, and is the kernel's Context.
+class Call final : public Context {
+ public:
+  // `op` is a string literal. The call runs on the device of `first`.
+  Call(const char* op, const Tensor& first);
+
+  // Unless `ok`, raises "<op>: <message>".
+  template <class... Parts>
+  void require(bool ok, const Parts&... message) const {
+    if (ok) [[likely]] {
+      return;
+    }
+    std::ostringstream text;
+    ((text << op_ << ": ") << ... << message);
+    throw std::invalid_argument(text.str());
+  }
+
+  // Checks a tensor's device, dtype and number of dimensions. `axes` spells its shape for messages.
+  View view(const Tensor& tensor, const char* name, int dims, const char* axes,
+            Accept accept = Accept::kFloat) const;
+
+  void require_sides(const char* name, int64_t height, int64_t width, int64_t least) const;
+
+  struct Output {
+    Tensor tensor;
+    View view;
+  };
+  // An uninitialised tensor. With `channels_last`, dimension 1 is the innermost.
+  Output empty(const Shape& shape, DType dtype, bool channels_last = false) const;
+
+  // Runs a forward kernel and raises the wrong values that are due: this call's on the CPU, an
+  // earlier call's on CUDA.
+  template <class Problem>
+  void run_checked(void (*kernel)(const Problem&, Context&), const Problem& problem) {
+    open_latch();
+    kernel(problem, *this);
+    close_latch();
+  }
+
+ private:
+  void* allocate(int64_t bytes) override;
+  void open_latch();
+  void close_latch();
+
+  const char* op_;
+  int32_t device_type_, device_;
+  std::optional<torch::stable::accelerator::DeviceGuard> guard_;
+  std::vector<Tensor> scratch_;
+};
+
+// Registers TORCH_BOX(&function) as this library's kernel for a schema defined in Python.
+struct Registration {
+  Registration(const char* op, void (*boxed)(StableIValue*, uint64_t, uint64_t));
+};
+
+}  // namespace pyops

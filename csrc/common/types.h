@@ -1,0 +1,206 @@
+// Element types and strided views: the vocabulary shared by host code and both kinds of kernel.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <limits>
+#include <stdexcept>
+#include <type_traits>
+
+#ifdef __CUDACC__
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#define PYOPS_INLINE __host__ __device__ __forceinline__
+#else
+#define PYOPS_INLINE inline __attribute__((always_inline))
+#endif
+
+namespace pyops {
+
+template <class To, class From>
+PYOPS_INLINE To bit_cast(const From& from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof(To));
+  return to;
+}
+
+// The 16-bit floats are storage only: all arithmetic happens in float.
+struct Half {
+  uint16_t bits;
+
+  Half() = default;
+
+  PYOPS_INLINE explicit Half(float value) {
+#ifdef __CUDA_ARCH__
+    bits = __half_as_ushort(__float2half_rn(value));
+#else
+    const float magnitude = std::fabs(value);
+    const uint32_t word = bit_cast<uint32_t>(magnitude);
+    if (!(magnitude < 0x1p16f)) {
+      bits = std::isnan(value) ? 0x7e00 : 0x7c00;
+    } else if (magnitude < 0x1p-14f) {
+      // One ulp of 0.5f is one subnormal step, so the addition does the rounding.
+      bits = bit_cast<uint32_t>(magnitude + 0.5f) - bit_cast<uint32_t>(0.5f);
+    } else {
+      bits = (word - (112u << 23) + 0xfff + ((word >> 13) & 1)) >> 13;
+    }
+    bits |= (bit_cast<uint32_t>(value) >> 16) & 0x8000;
+#endif
+  }
+
+  PYOPS_INLINE operator float() const {
+#ifdef __CUDA_ARCH__
+    return __half2float(__ushort_as_half(bits));
+#else
+    const uint32_t shifted = uint32_t(bits & 0x7fff) << 13;
+    const uint32_t word = (bits & 0x7c00) == 0x7c00
+                              ? shifted | 0x7f800000
+                              : bit_cast<uint32_t>(bit_cast<float>(shifted) * 0x1p112f);
+    return bit_cast<float>(word | uint32_t(bits & 0x8000) << 16);
+#endif
+  }
+};
+
+struct BFloat16 {
+  uint16_t bits;
+
+  BFloat16() = default;
+
+  PYOPS_INLINE explicit BFloat16(float value) {
+#ifdef __CUDA_ARCH__
+    bits = __bfloat16_as_ushort(__float2bfloat16_rn(value));
+#else
+    const uint32_t word = bit_cast<uint32_t>(value);
+    bits = std::isnan(value) ? 0x7fc0 : (word + 0x7fff + ((word >> 16) & 1)) >> 16;
+#endif
+  }
+
+  PYOPS_INLINE operator float() const { return bit_cast<float>(uint32_t(bits) << 16); }
+};
+
+// The type in which coordinates and sums are held for elements of type T.
+template <class T>
+using Acc = std::conditional_t<std::is_same_v<T, double>, double, float>;
+
+template <class A>
+constexpr A kNaN = std::numeric_limits<A>::quiet_NaN();
+
+template <class A>
+constexpr A kInfinity = std::numeric_limits<A>::infinity();
+
+enum class DType { Float32, Float64, Float16, BFloat16, Bool, UInt8, Int8, Int16, Int32, Int64 };
+
+// Calls f.operator()<T>() with the floating type that `dtype` names.
+template <class F>
+void dispatch_float(DType dtype, F&& f) {
+  switch (dtype) {
+    case DType::Float32:
+      return f.template operator()<float>();
+    case DType::Float64:
+      return f.template operator()<double>();
+    case DType::Float16:
+      return f.template operator()<Half>();
+    case DType::BFloat16:
+      return f.template operator()<BFloat16>();
+    default:
+      throw std::logic_error("pyops: a kernel was given a dtype that its op should have refused");
+  }
+}
+
+// A tensor of up to four dimensions, with strides in elements. `data` is null for an absent one.
+struct View {
+  void* data;
+  int64_t size[4];
+  int64_t stride[4];
+  DType dtype;
+
+  template <class T>
+  PYOPS_INLINE T* at(int64_t i = 0, int64_t j = 0, int64_t k = 0, int64_t l = 0) const {
+    return static_cast<T*>(data) + (i * stride[0] + j * stride[1] + k * stride[2] + l * stride[3]);
+  }
+
+  // Reads one element of any dtype. For boxes and indices, where a branch is cheaper than a cast
+  // of the whole tensor or one more template parameter.
+  template <class R>
+  PYOPS_INLINE R read(int64_t i, int64_t j = 0) const {
+    switch (dtype) {
+      case DType::Float32:
+        return R(*at<float>(i, j));
+      case DType::Float64:
+        return R(*at<double>(i, j));
+      case DType::Float16:
+        return R(*at<Half>(i, j));
+      case DType::BFloat16:
+        return R(*at<BFloat16>(i, j));
+      case DType::Int8:
+        return R(*at<int8_t>(i, j));
+      case DType::Int16:
+        return R(*at<int16_t>(i, j));
+      case DType::Int32:
+        return R(*at<int32_t>(i, j));
+      case DType::Int64:
+        return R(*at<int64_t>(i, j));
+      default:
+        return R(*at<uint8_t>(i, j));
+    }
+  }
+};
+
+// The half-open interval [begin, end).
+struct Range {
+  int begin, end;
+
+  PYOPS_INLINE int size() const { return end - begin; }
+  PYOPS_INLINE bool empty() const { return end <= begin; }
+  PYOPS_INLINE bool contains(int i) const { return begin <= i && i < end; }
+  PYOPS_INLINE Range intersect(Range other) const {
+    return {std::max(begin, other.begin), std::min(end, other.end)};
+  }
+};
+
+template <class I, class J>
+PYOPS_INLINE constexpr I ceil_div(I a, J b) {
+  return (a + I(b) - 1) / I(b);
+}
+
+template <class A>
+PYOPS_INLINE bool is_finite(A value) {
+  return std::fabs(value) < kInfinity<A>;
+}
+
+// Converts to an int in [low, high]. Unlike a cast, it is defined for huge values and NaN (low).
+template <class A>
+PYOPS_INLINE int clamp_to_int(A value, int low, int high) {
+  return value > A(low) ? (value < A(high) ? int(value) : high) : low;
+}
+
+// The first index of `range` at which `reached`, false and then true, holds; else its end.
+template <class F>
+PYOPS_INLINE int first_where(Range range, F reached) {
+  while (!range.empty()) {
+    const int middle = range.begin + range.size() / 2;
+    if (reached(middle)) {
+      range.end = middle;
+    } else {
+      range.begin = middle + 1;
+    }
+  }
+  return range.begin;
+}
+
+// a * b + c. Compilers are told not to contract, so that coordinates round as the peers' do;
+// sums ask for the fused instruction here.
+template <class A>
+  requires std::is_floating_point_v<A>
+PYOPS_INLINE A multiply_add(A a, A b, A c) {
+#if defined(__CUDA_ARCH__) || defined(__FP_FAST_FMA) || defined(__FMA__)
+  return std::fma(a, b, c);
+#else
+  return a * b + c;
+#endif
+}
+
+}  // namespace pyops

@@ -1,0 +1,137 @@
+// Mask paste on the CPU. Each output byte is written once. Inside a box, the two mask rows round
+// the current pixel row are kept stretched to the box's width, so a pixel costs one vector blend.
+#include <vector>
+
+#include "common/cpu/parallel.h"
+#include "common/cpu/simd.h"
+#include "paste_masks/math.h"
+
+namespace pyops::paste_masks {
+namespace {
+
+// About two huge pages, so that threads seldom fault in the same one.
+constexpr int64_t kStripBytes = 4 << 20;
+
+// Written so that the compiler vectorises it for every output type.
+template <class Out, class A>
+void blend_rows(const A* __restrict upper, const A* __restrict lower, A fraction,
+                const Finish<Out, A> finish, int count, Out* __restrict target) {
+  int x = 0;
+  if constexpr (!std::is_same_v<Out, bool>) {
+    for (; x + cpu::kLanes<A> <= count; x += cpu::kLanes<A>) {
+      cpu::store(target + x, cpu::multiply_add(cpu::broadcast(fraction), cpu::load(lower + x),
+                                               (1 - fraction) * cpu::load(upper + x)));
+    }
+  }
+  for (; x < count; ++x) target[x] = finish(blend(upper[x], lower[x], fraction));
+}
+
+// Writes `rows` of image n. `samples` and `stretched` have room for one and two image rows.
+template <class In, class Out, class A>
+void paste_strip(const Problem& problem, int64_t n, Range rows, Sample<A>* samples, A* stretched) {
+  const Placement<A> placement = place<A>(problem, n);
+  const Finish<Out, A> finish(problem);
+  const int64_t width = problem.images.size[2];
+  Out* const image = problem.images.at<Out>(n);
+  const int background = std::is_same_v<Out, bool> && finish.background(placement);
+  const auto fill = [&](int64_t begin, int64_t end) {
+    memset(image + begin, background, (end - begin) * sizeof(Out));
+  };
+
+  const Range inside = rows.intersect(placement.y.window), columns = placement.x.window;
+  const int count = inside.empty() ? 0 : columns.size();
+  for (int x = 0; x < count; ++x) samples[x] = placement.x.sample(columns.begin + x);
+  const auto stretch = [&, masks = problem.masks](int row, A* __restrict target) {
+    for (int x = 0; x < count; ++x) target[x] = row_value<In>(masks, n, row, samples[x]);
+  };
+
+  A *upper = stretched, *lower = stretched + width;
+  int held = std::numeric_limits<int>::min();  // The mask row in `upper`.
+  int64_t written = rows.begin * width;
+  for (int y = inside.begin; y < inside.end; ++y) {
+    const Sample<A> sample = placement.y.sample(y);
+    if (sample.cell != held) {
+      if (sample.cell == held + 1) {
+        std::swap(upper, lower);
+      } else {
+        stretch(sample.cell, upper);
+      }
+      stretch(sample.cell + 1, lower);
+      held = sample.cell;
+    }
+    fill(written, y * width + columns.begin);
+    blend_rows(upper, lower, sample.fraction, finish, count, image + y * width + columns.begin);
+    written = y * width + columns.end;
+  }
+  fill(written, rows.end * width);
+}
+
+template <class In, class Out>
+void paste(const Problem& problem, Context& context) {
+  using A = Acc<In>;
+  const int64_t count = problem.images.size[0];
+  const int height = problem.images.size[1], width = problem.images.size[2];
+  const int64_t image_bytes = int64_t(height) * width * sizeof(Out);
+  const int strips = std::min<int64_t>(
+      std::max(image_bytes / kStripBytes, ceil_div<int64_t>(cpu::max_workers(), count)), height);
+
+  const cpu::Tasks tasks(count * strips, count * (2000 + image_bytes / 16.0),
+                         ceil_div(kStripBytes * strips, image_bytes));
+  const cpu::PerWorker<Sample<A>> samples(context, tasks, width);
+  const cpu::PerWorker<A> stretched(context, tasks, 2 * width);
+  tasks.run([&](int64_t task, int worker) {
+    const int64_t strip = task % strips;
+    const Range rows{int(strip * height / strips), int((strip + 1) * height / strips)};
+    paste_strip<In, Out>(problem, task / strips, rows, samples[worker], stretched[worker]);
+  });
+}
+
+// Gathers the gradient of mask n, one mask row at a time: down the image first, then across.
+template <class T, class A>
+void gather_mask(const Problem& problem, int64_t n, Sample<A>* samples, A* __restrict line,
+                 A* cells) {
+  const Placement<A> placement = place<A>(problem, n);
+  const Range columns = placement.x.window;
+  const int count = columns.size(), width = problem.masks.size[2];
+  const int64_t step = problem.images.stride[2];
+  for (int x = 0; x < count; ++x) samples[x] = placement.x.sample(columns.begin + x);
+
+  for (int row = 0; row < problem.masks.size[1]; ++row) {
+    std::fill_n(line, count, A(0));
+    const Range rows = placement.y.pixels_touching(row);
+    for (int y = rows.begin; y < rows.end; ++y) {
+      const A weight = placement.y.sample(y).weight_on(row);
+      const T* grad = problem.images.at<T>(n, y, columns.begin);
+      for (int x = 0; x < count; ++x) line[x] = multiply_add(weight, A(grad[x * step]), line[x]);
+    }
+    // Two spare cells on each side take the weights that fall outside the mask.
+    std::fill_n(cells, width + 4, A(0));
+    for (int x = 0; x < count; ++x) {
+      cells[samples[x].cell + 2] += (1 - samples[x].fraction) * line[x];
+      cells[samples[x].cell + 3] += samples[x].fraction * line[x];
+    }
+    for (int j = 0; j < width; ++j) *problem.masks.at<T>(n, row, j) = T(cells[j + 2]);
+  }
+}
+
+}  // namespace
+
+void forward(const Problem& problem, Context& context) {
+  dispatch_forward(problem, [&]<class In, class Out>() { paste<In, Out>(problem, context); });
+}
+
+void backward(const Problem& problem, Context& context) {
+  dispatch_float(problem.masks.dtype, [&]<class T>() {
+    using A = Acc<T>;
+    const int64_t count = problem.masks.size[0], width = problem.images.size[2];
+    const cpu::Tasks tasks(count, count * (2000 + problem.images.size[1] * width / 16.0));
+    const cpu::PerWorker<Sample<A>> samples(context, tasks, width);
+    const cpu::PerWorker<A> line(context, tasks, width);
+    const cpu::PerWorker<A> cells(context, tasks, problem.masks.size[2] + 4);
+    tasks.run([&](int64_t n, int worker) {
+      gather_mask<T>(problem, n, samples[worker], line[worker], cells[worker]);
+    });
+  });
+}
+
+}  // namespace pyops::paste_masks

@@ -1,0 +1,206 @@
+// RoIAlign forward on the CPU. Channels go on the vector lanes: a channels-last map is read in
+// place, and any other is first repacked a block of channels at a time. Masks and other maps with
+// few channels have the pixels of a row on the lanes instead.
+#include "roi_align/cpu_plan.h"
+
+namespace pyops::roi_align {
+namespace {
+
+using cpu::Block;
+
+// Where the pixels of a block of channels are: pixel (y, x) is at data + row(y) + x * step.
+template <class T, class Row>
+struct Source {
+  const T* data;
+  Row row;
+  int64_t step;
+};
+
+// Adds K map rows, weighted, to line[column][N] for each column of a box.
+template <int N, int K, class A, class T, class Row>
+PYOPS_INLINE void add_rows(const Source<T, Row>& source, const Taps<A>& taps, const Tap<A>* rows,
+                           bool first, A* __restrict line) {
+  int64_t row[K];
+  A weight[K];
+  PYOPS_UNROLL
+  for (int i = 0; i < K; ++i) {
+    row[i] = source.row(rows[i].index);
+    weight[i] = rows[i].weight;
+  }
+  const auto add = [&]<int M>(int64_t offset, A* sums) __attribute__((always_inline)) {
+    auto sum = first ? Block<A, M>{} : Block<A, M>::read(sums);
+    PYOPS_UNROLL
+    for (int i = 0; i < K; ++i)
+      sum.add(weight[i], Block<A, M>::read(source.data + (row[i] + offset)));
+    sum.write(sums);
+  };
+
+  const int count = taps.columns.size();
+  const int* columns = taps.columns.data();
+  int j = 0;
+  if (N == 1 && taps.adjacent && source.step == 1) {
+    for (; j + kBlock <= count; j += kBlock) add.template operator()<kBlock>(columns[j], line + j);
+  }
+  for (; j < count; ++j)
+    add.template operator()<N>(columns[j] * source.step, line + int64_t(j) * N);
+}
+
+// Pools one block of channels of one box into the output. `work` has work_size() elements.
+template <int N, class Out, class A, class T, class Row>
+void pool_block(const Problem& problem, const Source<T, Row> source, const Taps<A>& taps, int k,
+                int channel, A* work) {
+  const int bins_y = problem.bins_y(), bins_x = problem.bins_x();
+  const int staged_rows = staged_bin_rows(problem);
+  A* const line = work + int64_t(staged_rows) * bins_x * N;
+
+  for (int top = 0; top < bins_y; top += staged_rows) {
+    const int bottom = std::min(top + staged_rows, bins_y);
+    A* bin = work;
+    for (int i = top; i < bottom; ++i) {
+      const auto rows = taps.of_bin_row(i);
+      if (rows.empty() || taps.empty()) {
+        bin = std::fill_n(bin, int64_t(bins_x) * N, A(0));
+        continue;
+      }
+      in_fours(rows.size(), [&]<int K>(int first) __attribute__((always_inline)) {
+        add_rows<N, K>(source, taps, rows.data() + first, first == 0, line);
+      });
+      for (int j = 0; j < bins_x; ++j, bin += N) {
+        Block<A, N> sum{};
+        for (const Tap<A>& tap : taps.of_bin_column(j)) {
+          sum.add(tap.weight, Block<A, N>::read(line + int64_t(tap.index) * N));
+        }
+        sum.write(bin);
+      }
+    }
+    cpu::unpack<N>(work,
+                   strip_of<N, Out>(problem.pooled, k, channel, top, 0, (bottom - top) * bins_x));
+  }
+}
+
+int64_t work_size(const Problem& problem, int64_t columns, int block) {
+  return (int64_t(staged_bin_rows(problem)) * problem.bins_x() + columns) * block;
+}
+
+// A rough cost in nanoseconds of pooling `boxes` with `block` channels at a time.
+template <class A>
+double cost_of(const Problem& problem, std::span<const Box<A>> boxes, int block) {
+  double samples = 0;
+  for (const Box<A>& box : boxes) {
+    samples += std::min<double>(box.y.samples * problem.bins_y(), box.y.size + problem.bins_y()) *
+               std::min<double>(box.x.samples * problem.bins_x(), box.x.size + problem.bins_x());
+  }
+  return 4 * samples * ceil_div(problem.channels(), block);
+}
+
+// Pools straight from the maps, N channels at a time. The maps have at least N.
+template <int N, class In, class Out, class A>
+void pool_in_place(const Problem& problem, std::span<const Box<A>> boxes) {
+  struct Worker {
+    Taps<A> taps;
+    std::vector<Block<A, N>> work;
+  };
+  const cpu::Tasks tasks(boxes.size(), cost_of(problem, boxes, std::min(N, kBlock)), 8);
+  std::vector<Worker> workers(tasks.workers());
+  tasks.run([&](int64_t i, int worker) {
+    const Box<A>& box = boxes[i];
+    auto& [taps, work] = workers[worker];
+    taps.build(problem, box);
+    work.resize(std::max<size_t>(work.size(), work_size(problem, taps.columns.size(), 1)));
+    const View& map = problem.level[box.level].map;
+    const auto row = [stride = map.stride[2]](int y) { return y * stride; };
+    for (int next = 0; next < problem.channels(); next += N) {
+      const int channel = std::min(next, problem.channels() - N);  // The last block may overlap.
+      const In* data = taps.empty() ? nullptr : map.at<In>(box.image, channel);
+      pool_block<N, Out>(problem, Source<In, decltype(row)>{data, row, map.stride[3]}, taps, box.k,
+                         channel, reinterpret_cast<A*>(work.data()));
+    }
+  });
+}
+
+// Repacks what a batch of boxes covers, one block of channels per task, and pools from the copy.
+template <class In, class Out, class A>
+void pool_repacked(const Problem& problem, std::span<const Box<A>> boxes, Context& context) {
+  struct Batch {
+    Range boxes;
+    Coverage coverage;
+  };
+  const std::vector<Taps<A>> all_taps = build_all_taps(problem, boxes);
+  const std::span taps(all_taps);
+  const int blocks = ceil_div(problem.channels(), kBlock);
+
+  // A map's boxes are split only as far as it takes to give every thread some tasks.
+  const int most_boxes = ceil_div(int(boxes.size()), ceil_div(2 * cpu::max_workers(), blocks));
+  std::vector<Batch> batches;
+  int64_t most_pixels = 0, all_pixels = 0;
+  for (int begin = 0; begin < std::ssize(boxes); begin = batches.back().boxes.end) {
+    const Range run = run_on_one_map(boxes, begin).intersect({begin, begin + most_boxes});
+    batches.push_back(
+        {run, Coverage(taps.subspan(begin, run.size()), problem.bins_y(), boxes[begin].x.size)});
+    most_pixels = std::max(most_pixels, batches.back().coverage.pixels());
+    all_pixels += batches.back().coverage.pixels();
+  }
+
+  const cpu::Tasks tasks(batches.size() * blocks,
+                         cost_of(problem, boxes, kBlock) + 4.0 * all_pixels * blocks);
+  const cpu::PerWorker<A> scratch(
+      context, tasks, most_pixels * kBlock + work_size(problem, most_columns(taps), kBlock));
+  tasks.run([&](int64_t task, int worker) {
+    const Range run = batches[task / blocks].boxes;
+    const Coverage& coverage = batches[task / blocks].coverage;
+    const int channel = task % blocks * kBlock;
+    const View& map = problem.level[boxes[run.begin].level].map;
+    A* const packed = scratch[worker];
+    const auto row = [&coverage](int y) { return coverage.origin(y) * kBlock; };
+
+    // Rows are packed just ahead of the boxes that read them, while they are still in cache.
+    int y = coverage.rows.begin;
+    for (int i = run.begin; i < run.end; ++i) {
+      for (; y < taps[i].rows.end; ++y) {
+        const Range span = coverage.span(y);
+        if (span.empty()) continue;
+        cpu::pack<kBlock>(
+            strip_of<kBlock, const In>(map, boxes[i].image, channel, y, span.begin, span.size()),
+            packed + coverage.offset(y) * kBlock);
+      }
+      pool_block<kBlock, Out>(problem, Source<A, decltype(row)>{packed, row, kBlock}, taps[i],
+                              boxes[i].k, channel, packed + most_pixels * kBlock);
+    }
+  });
+}
+
+template <class In, class Out>
+void pool(const Problem& problem, Context& context) {
+  using A = Acc<Out>;
+  const std::vector<Box<A>> sorted = sorted_boxes<A>(problem, context.latch);
+  const int channels = problem.channels();
+  if (channels == 0) return;
+
+  std::span<const Box<A>> boxes(sorted);
+  for (; !boxes.empty() && !boxes[0].valid(); boxes = boxes.subspan(1)) {
+    std::fill_n(problem.pooled.at<Out>(boxes[0].k),
+                int64_t(channels) * problem.bins_y() * problem.bins_x(), Out(kNaN<A>));
+  }
+  if (boxes.empty()) return;
+
+  const bool channels_last =
+      std::all_of(problem.level, problem.level + problem.levels,
+                  [](const Level& level) { return level.map.stride[1] == 1; });
+  if (channels <= kFewChannels) {
+    pool_in_place<1, In, Out>(problem, boxes);
+  } else if (channels_last && channels >= kWideBlock) {
+    pool_in_place<kWideBlock, In, Out>(problem, boxes);
+  } else if (channels_last && channels >= kBlock) {
+    pool_in_place<kBlock, In, Out>(problem, boxes);
+  } else {
+    pool_repacked<In, Out>(problem, boxes, context);
+  }
+}
+
+}  // namespace
+
+void forward(const Problem& problem, Context& context) {
+  dispatch_forward(problem, [&]<class In, class Out>() { pool<In, Out>(problem, context); });
+}
+
+}  // namespace pyops::roi_align

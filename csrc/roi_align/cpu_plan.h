@@ -1,0 +1,200 @@
+// The tap tables and box orderings that the CPU forward and backward kernels share.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "common/cpu/block.h"
+#include "common/cpu/parallel.h"
+#include "roi_align/math.h"
+
+namespace pyops::roi_align {
+
+// Channels per block where a map is repacked: one cache line of floats.
+constexpr int kBlock = 16;
+// Channels per block on a channels-last map, where longer runs suit the prefetcher.
+constexpr int kWideBlock = 64;
+// Up to this many channels are taken one at a time.
+constexpr int kFewChannels = 2;
+
+// The taps of one box. Those of a row of bins index map rows. Those of a column of bins index
+// `columns`, so that neighbouring bins share the vertical sum of a map column.
+template <class A>
+class alignas(64) Taps {
+ public:
+  void build(const Problem& problem, const Region<A>& region) {
+    bins_y_ = problem.bins_y();
+    taps_.clear();
+    columns.clear();
+    starts_.assign(1, 0);
+    rows = span = {region.y.size + region.x.size, 0};
+    adjacent = true;
+    for (int i = 0; i < bins_y_; ++i) {
+      region.y.for_each_tap(i, [&](int y, A weight) {
+        taps_.push_back({y, weight});
+        rows = {std::min(rows.begin, y), std::max(rows.end, y + 1)};
+      });
+      starts_.push_back(taps_.size());
+    }
+    for (int j = 0; j < problem.bins_x(); ++j) {
+      region.x.for_each_tap(j, [&](int x, A weight) { taps_.push_back({column_of(x), weight}); });
+      starts_.push_back(taps_.size());
+    }
+  }
+
+  std::span<const Tap<A>> of_bin_row(int i) const {
+    return {taps_.data() + starts_[i], taps_.data() + starts_[i + 1]};
+  }
+  std::span<const Tap<A>> of_bin_column(int j) const { return of_bin_row(bins_y_ + j); }
+  bool empty() const { return rows.empty() || span.empty(); }
+
+  std::vector<int> columns;  // The map columns that are read.
+  Range rows{}, span{};      // The bounds of the map rows and columns that are read.
+  bool adjacent = true;      // Whether `columns` is exactly `span`.
+
+ private:
+  int column_of(int x) {
+    const int count = columns.size();
+    for (int i = count - 1; i >= std::max(count - 2, 0); --i) {
+      if (columns[i] == x) return i;
+    }
+    adjacent &= count == 0 || x == columns.back() + 1;
+    span = {std::min(span.begin, x), std::max(span.end, x + 1)};
+    columns.push_back(x);
+    return count;
+  }
+
+  std::vector<Tap<A>> taps_;
+  std::vector<int> starts_;
+  int bins_y_ = 0;
+};
+
+// A box with its number in the call.
+template <class A>
+struct Box : Region<A> {
+  int k;
+};
+
+// All boxes, ordered by level, image and then top to bottom, so that consecutive ones share cache
+// lines. Invalid ones come first. The order depends on nothing but the boxes.
+template <class A>
+std::vector<Box<A>> sorted_boxes(const Problem& problem, Latch* latch) {
+  std::vector<Region<A>> regions(problem.box_count());
+  std::vector<std::pair<int64_t, int>> order(regions.size());
+  for (int k = 0; k < problem.box_count(); ++k) {
+    const Region<A>& region = regions[k] =
+        locate<A>(problem, k, [&](const WrongValue& wrong) { cpu::report(latch, wrong); });
+    const int middle = clamp_to_int(region.y.edge(problem.bins_y() / 2), 0, region.y.size);
+    order[k] = {(region.level * problem.images() + region.image) * (int64_t(1) << 24) + middle, k};
+  }
+  std::ranges::sort(order);
+  std::vector<Box<A>> boxes;
+  boxes.reserve(order.size());
+  for (const auto& [key, k] : order) boxes.push_back({regions[k], k});
+  return boxes;
+}
+
+// The boxes of a sorted list that lie on the same level and image as boxes[begin].
+template <class A>
+Range run_on_one_map(std::span<const Box<A>> boxes, int begin) {
+  return {begin, first_where({begin, int(boxes.size())}, [&](int i) {
+            return boxes[i].level != boxes[begin].level || boxes[i].image != boxes[begin].image;
+          })};
+}
+
+template <class A>
+std::vector<Taps<A>> build_all_taps(const Problem& problem, std::span<const Box<A>> boxes) {
+  std::vector<Taps<A>> all(boxes.size());
+  const cpu::Tasks tasks(boxes.size(), 60.0 * boxes.size() * (problem.bins_y() + problem.bins_x()),
+                         32);
+  std::vector<Taps<A>> drafts(tasks.workers());
+  tasks.run([&](int64_t i, int worker) {
+    drafts[worker].build(problem, boxes[i]);
+    all[i] = drafts[worker];  // A copy allocates once per array; growing one in place does not.
+  });
+  return all;
+}
+
+template <class A>
+int64_t most_columns(std::span<const Taps<A>> all) {
+  size_t most = 0;
+  for (const Taps<A>& taps : all) most = std::max(most, taps.columns.size());
+  return most;
+}
+
+// The pixels of a map that some boxes read, as one span per row, laid end to end. A few boxes on
+// a large map then cost only the pixels round them.
+class Coverage {
+ public:
+  Coverage() = default;
+
+  template <class A>
+  Coverage(std::span<const Taps<A>> boxes, int bins_y, int width) {
+    rows = {std::numeric_limits<int>::max(), 0};
+    for (const Taps<A>& taps : boxes) {
+      if (taps.empty()) continue;
+      rows = {std::min(rows.begin, taps.rows.begin), std::max(rows.end, taps.rows.end)};
+    }
+    if (rows.empty()) rows = {0, 0};
+    spans_.assign(rows.size(), {width, 0});
+    for (const Taps<A>& taps : boxes) {
+      for (int i = 0; i < bins_y && !taps.empty(); ++i) {
+        for (const Tap<A>& tap : taps.of_bin_row(i)) {
+          Range& span = spans_[tap.index - rows.begin];
+          span = {std::min(span.begin, taps.span.begin), std::max(span.end, taps.span.end)};
+        }
+      }
+    }
+    offsets_.reserve(spans_.size() + 1);
+    for (Range& span : spans_) {
+      if (span.empty()) {
+        span = {0, 0};
+      } else {  // Widen to whole vectors, which are copied faster than fewer pixels are.
+        const int size = std::min(ceil_div(span.size(), cpu::kLanes<A>) * cpu::kLanes<A>, width);
+        span.begin = std::min(span.begin, width - size);
+        span.end = span.begin + size;
+      }
+      offsets_.push_back(offsets_.back() + span.size());
+    }
+  }
+
+  Range span(int y) const { return rows.contains(y) ? spans_[y - rows.begin] : Range{0, 0}; }
+  // The pixels covered above row y.
+  int64_t offset(int y) const { return offsets_[std::clamp(y - rows.begin, 0, rows.size())]; }
+  // Covered pixel (y, x) is number origin(y) + x.
+  int64_t origin(int y) const { return offsets_[y - rows.begin] - spans_[y - rows.begin].begin; }
+  int64_t pixels() const { return offsets_.back(); }
+
+  Range rows{};
+
+ private:
+  std::vector<Range> spans_;
+  std::vector<int64_t> offsets_{0};
+};
+
+// Up to N channels of `pixels` pixels from (item, channel, y, x) on, in a [*, C, H, W] tensor.
+template <int N, class T>
+cpu::Strip<T> strip_of(const View& view, int64_t item, int channel, int y, int x, int64_t pixels) {
+  return {view.at<T>(item, channel, y, x), view.stride[1], view.stride[3],
+          int(std::min<int64_t>(N, view.size[1] - channel)), pixels};
+}
+
+// How many rows of bins are staged at once on their way to or from the pooled tensor.
+inline int staged_bin_rows(const Problem& problem) {
+  const View& pooled = problem.pooled;
+  const bool rows_follow_on = pooled.stride[2] == pooled.size[3] * pooled.stride[3];
+  return rows_follow_on ? std::clamp(256 / problem.bins_x(), 1, problem.bins_y()) : 1;
+}
+
+// Calls f.operator()<K>(first) for runs of K <= 4 consecutive items that together cover `count`.
+// A constant K lets a loop keep its rows' pointers and weights in registers.
+template <class F>
+PYOPS_INLINE void in_fours(int count, F f) {
+  int first = 0;
+  for (; count - first >= 4; first += 4) f.template operator()<4>(first);
+  if (count - first == 3) f.template operator()<3>(first);
+  if (count - first == 2) f.template operator()<2>(first);
+  if (count - first == 1) f.template operator()<1>(first);
+}
+
+}  // namespace pyops::roi_align

@@ -1,0 +1,18 @@
+"""The ops as modules, with the constructors of their peers."""
+
+from typing import TYPE_CHECKING, Any
+
+from pyops.nn.roi_align import RoIAlign
+
+if TYPE_CHECKING:
+    from pyops.nn.multiscale_roi_align import MultiScaleRoIAlign
+
+__all__ = ["MultiScaleRoIAlign", "RoIAlign"]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "MultiScaleRoIAlign":  # Only on demand, because it imports torchvision.
+        from pyops.nn.multiscale_roi_align import MultiScaleRoIAlign
+
+        return MultiScaleRoIAlign
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

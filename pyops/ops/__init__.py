@@ -1,0 +1,1 @@
+"""One module per op: its public function, schema, fake kernel and gradient."""

@@ -1,0 +1,74 @@
+"""Turns the forms that users may pass into the one form that each schema takes.
+
+Everything else about an argument is checked in C++, so that `torch.ops.pyops` is as safe as the
+public functions.
+"""
+
+from collections.abc import Sequence
+from numbers import Integral
+from typing import Any
+
+import torch
+from torch import Tensor
+
+Size = int | Sequence[int]
+Boxes = Tensor | Sequence[Tensor]
+
+
+def describe(value: Any) -> str:
+    """A short account of a wrong argument."""
+    if isinstance(value, Tensor):
+        return f"a {value.dtype} tensor of shape {list(value.shape)}"
+    text = repr(value)
+    return text if len(text) <= 40 else f"a {type(value).__name__}"
+
+
+def _is_integer(value: Any) -> bool:
+    if isinstance(value, Tensor):  # Tracing turns sizes into tensors.
+        return value.dim() == 0 and not value.is_floating_point()
+    return isinstance(value, (int, torch.SymInt, Integral))
+
+
+def pair(op: str, name: str, size: Any) -> tuple[int, int]:
+    """(height, width) from one integer or two."""
+    if isinstance(size, (tuple, list)):
+        if len(size) == 2 and _is_integer(size[0]) and _is_integer(size[1]):
+            return size[0], size[1]
+    elif _is_integer(size):
+        return size, size
+    raise TypeError(f"{op}: {name} must be an integer or (height, width), got {describe(size)}")
+
+
+def is_channels_last(op: str, memory_format: torch.memory_format) -> bool:
+    if memory_format == torch.contiguous_format:
+        return False
+    if memory_format == torch.channels_last:
+        return True
+    raise ValueError(
+        f"{op}: memory_format must be torch.contiguous_format or torch.channels_last, "
+        f"got {describe(memory_format)}"
+    )
+
+
+def indexed_boxes(op: str, boxes: Boxes, features: Tensor) -> Tensor:
+    """[K, 5] boxes with their batch indices, from themselves or a list of [L, 4] per image."""
+    if isinstance(boxes, Tensor):
+        return boxes
+    if not isinstance(boxes, (list, tuple)):
+        raise TypeError(
+            f"{op}: boxes must be a [K, 5] tensor or a list of [L, 4] tensors, "
+            f"got {describe(boxes)}"
+        )
+    rows = []
+    for index, own in enumerate(boxes):
+        if not (isinstance(own, Tensor) and own.is_floating_point() and own.shape[1:] == (4,)):
+            raise ValueError(
+                f"{op}: boxes[{index}] must be a floating tensor of shape [L, 4], "
+                f"got {describe(own)}"
+            )
+        if own.element_size() < 4:  # bfloat16 cannot count past 256 images.
+            own = own.float()
+        rows.append(torch.constant_pad_nd(own, (1, 0), index))
+    if not rows:
+        return features.new_empty((0, 5), dtype=torch.float32)
+    return rows[0] if len(rows) == 1 else torch.cat(rows)

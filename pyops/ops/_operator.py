@@ -1,0 +1,118 @@
+"""Joins a schema, its compiled kernels, a fake kernel and a gradient into one torch operator."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from pyops._libraries import CUDA_PROBLEM
+
+_LIBRARY = torch.library.Library("pyops", "DEF")
+
+
+class Operator:
+    """An operator in `torch.ops.pyops`, and the quickest correct way to call it.
+
+    Only the first argument, a tensor or a list of tensors, has a gradient. `save(output, *args)`
+    returns the tuple of values to keep for `backward(grad, *saved)`. Without them, differentiating
+    the operator raises, which is how a backward operator refuses a second derivative.
+
+    No operator has an autocast rule, on purpose: kernels read 16-bit inputs as they are and sum in
+    float32, so a cast would only cost a copy.
+    """
+
+    def __init__(
+        self,
+        schema: str,
+        fake: Callable[..., Any],
+        *,
+        save: Callable[..., tuple[Any, ...]] | None = None,
+        backward: Callable[..., Any] | None = None,
+    ) -> None:
+        self.name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+        self.overload = getattr(torch.ops.pyops, self.name).default
+        self._save, self._backward = save, backward
+        self._returns_list = schema.endswith("[]")
+        self._function, self._transformable_function = _autograd_functions(self)
+        torch.library.register_fake(self.overload, fake, lib=_LIBRARY)
+        _LIBRARY.impl(self.name, self._run_with_autograd, "Autograd")
+        if CUDA_PROBLEM:
+            _LIBRARY.impl(self.name, self._refuse_cuda, "CUDA")
+
+    def __call__(self, *args: Any) -> Any:
+        if torch.compiler.is_compiling() or torch.jit.is_tracing():
+            return self.overload(*args)
+        # What the dispatcher would call first, without the trip from Python to C++ and back.
+        return self._run_with_autograd(*args)
+
+    def _run_with_autograd(self, *args: Any) -> Any:
+        candidates = args if self._backward is None else args[:1]
+        # Under forward-mode AD only the Function can raise; skipping it would drop the tangent.
+        if forward_ad._current_level < 0 and not (
+            torch.is_grad_enabled() and torch._C._any_requires_grad(*candidates)
+        ):
+            return self._run(args)
+        if self._backward is None:
+            inputs = [arg for arg in args if isinstance(arg, Tensor)]
+        else:
+            inputs = args[0] if isinstance(args[0], list) else [args[0]]
+        transformed = torch._C._are_functorch_transforms_active()
+        function = self._transformable_function if transformed else self._function
+        output = function.apply(args, *inputs)
+        return list(output) if self._returns_list else output
+
+    def _run(self, args: tuple[Any, ...]) -> Any:
+        try:
+            with torch._C._AutoDispatchBelowAutograd():
+                return self.overload(*args)
+        except RuntimeError as error:
+            if " out of memory. Tried to allocate " in str(error):
+                raise torch.OutOfMemoryError(str(error)) from None
+            raise
+
+    def _refuse_cuda(self, *args: Any) -> NoReturn:
+        raise RuntimeError(f"{self.name}: got a CUDA tensor, but {CUDA_PROBLEM}.")
+
+
+def _autograd_functions(operator: Operator) -> tuple[Any, Any]:
+    """Two equal autograd Functions: a quick one, and one in the slower style of `torch.func`.
+
+    Both take the operator's arguments as one tuple, followed by the tensors that autograd tracks.
+    """
+
+    def run(args: tuple[Any, ...], *inputs: Tensor) -> Any:
+        output = operator._run(args)
+        return tuple(output) if operator._returns_list else output  # Lists are not tracked.
+
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        saved = operator._save(output, *inputs[0]) if operator._save else ()
+        ctx.save_for_backward(*[value if isinstance(value, Tensor) else None for value in saved])
+        ctx.constants = [None if isinstance(value, Tensor) else value for value in saved]
+        if operator._backward and isinstance(output, tuple):
+            ctx.mark_non_differentiable(*output[1:])
+
+    def forward(ctx: Any, *inputs: Any) -> Any:
+        output = run(*inputs)
+        setup_context(ctx, inputs, output)
+        return output
+
+    def backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+        if operator._backward is None:
+            raise NotImplementedError(f"{operator.name}: second derivatives are not supported")
+        pairs = zip(ctx.saved_tensors, ctx.constants, strict=True)
+        grads = operator._backward(grad, *[a if a is not None else b for a, b in pairs])
+        return (None, *grads) if isinstance(grads, list | tuple) else (None, grads)
+
+    def jvp(ctx: Any, *tangents: Any) -> NoReturn:
+        raise NotImplementedError(f"{operator.name}: forward-mode derivatives are not supported")
+
+    def function(**methods: Callable[..., Any]) -> type:
+        members = {name: staticmethod(method) for name, method in methods.items()}
+        return type(operator.name.title().replace("_", ""), (torch.autograd.Function,), members)
+
+    return (
+        function(forward=forward, backward=backward, jvp=jvp),
+        function(forward=run, setup_context=setup_context, backward=backward, jvp=jvp),
+    )

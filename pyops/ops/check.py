@@ -1,0 +1,25 @@
+"""Raising the wrong values that CUDA kernels have latched."""
+
+import torch
+
+from pyops.ops._operator import Operator
+
+_check = Operator("check(Tensor anchor) -> ()", lambda anchor: None)
+
+
+def check(device: torch.device | str | int | None = None) -> None:
+    """Waits for a CUDA device, then raises the first wrong value that an op has met on it.
+
+    CUDA kernels do not synchronise to report a batch index or level that is out of range. They
+    write NaN and latch the error, which this function or the op's next call raises. On the CPU
+    ops raise at once, and there is nothing to check.
+
+    Args:
+        device: by default the current CUDA device, if CUDA is in use.
+    """
+    if device is None:
+        device = "cuda" if torch.cuda.is_initialized() else "cpu"
+    anchor = torch.empty(0, device=device)
+    if anchor.is_cuda:
+        torch.cuda.synchronize(anchor.device)
+    _check(anchor)

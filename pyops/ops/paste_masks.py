@@ -1,0 +1,68 @@
+"""Pasting per-box masks into full-size images."""
+
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from pyops.ops._arguments import Size, pair
+from pyops.ops._operator import Operator
+
+Convention = Literal["detectron2", "torchvision"]
+
+
+def paste_masks(
+    masks: Tensor,
+    boxes: Tensor,
+    image_size: Size,
+    threshold: float | None = 0.5,
+    *,
+    convention: Convention,
+) -> Tensor:
+    """Resizes each mask to its box, places it in an image of its own, and thresholds it.
+
+    Args:
+        masks: probabilities, [N, h, w] or [N, 1, h, w].
+        boxes: [N, 4] rows of (x1, y1, x2, y2) in the image's pixels.
+        image_size: (H, W).
+        threshold: None returns the probabilities, which are differentiable in `masks`.
+        convention: that of the library that trained the model. "detectron2" keeps the box's
+            fractions and sets pixels `>= threshold`. "torchvision" pads the mask by one cell,
+            truncates the box to integers, and sets pixels `> threshold`.
+
+    Returns:
+        [N, H, W]: bool, or of `masks`' type without a threshold.
+    """
+    if isinstance(masks, Tensor) and masks.dim() == 4 and masks.shape[1] == 1:
+        masks = masks.squeeze(1)
+    height, width = pair("paste_masks", "image_size", image_size)
+    return _paste_masks(masks, boxes, height, width, threshold, convention)
+
+
+def _fake(
+    masks: Tensor, boxes: Tensor, height: int, width: int, threshold: float | None, convention: str
+) -> Tensor:
+    dtype = masks.dtype if threshold is None else torch.bool
+    return masks.new_empty((masks.shape[0], height, width), dtype=dtype)
+
+
+def _fake_backward(grad: Tensor, boxes: Tensor, height: int, width: int, convention: str) -> Tensor:
+    return grad.new_empty((grad.shape[0], height, width))
+
+
+def _save(output: Tensor, masks: Tensor, boxes: Tensor, *options: Any) -> tuple[Any, ...]:
+    return boxes, masks.shape[1], masks.shape[2], options[-1]
+
+
+_backward = Operator(
+    "paste_masks_backward(Tensor grad, Tensor boxes, SymInt mask_height, SymInt mask_width, "
+    "str convention) -> Tensor",
+    _fake_backward,
+)
+_paste_masks = Operator(
+    "paste_masks(Tensor masks, Tensor boxes, SymInt height, SymInt width, float? threshold, "
+    "str convention) -> Tensor",
+    _fake,
+    save=_save,
+    backward=_backward,
+)

@@ -1,0 +1,37 @@
+"""What `patch` and `unpatch` return."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One place in a model where an op can be swapped."""
+
+    module: str
+    what: str
+    #: Why it was left as it is, or None if it was changed.
+    reason: str | None = None
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    entries: tuple[Entry, ...]
+    verb: str = "swapped"
+
+    @property
+    def changed(self) -> tuple[Entry, ...]:
+        return tuple(entry for entry in self.entries if entry.reason is None)
+
+    @property
+    def skipped(self) -> tuple[Entry, ...]:
+        return tuple(entry for entry in self.entries if entry.reason is not None)
+
+    def __repr__(self) -> str:
+        if not self.entries:
+            return f"pyops: nothing was {self.verb}, as this model has no part that it applies to"
+        width = max(len(entry.module) for entry in self.entries)
+        lines = [f"pyops: {self.verb} {len(self.changed)} of {len(self.entries)}"]
+        for entry in self.entries:
+            note = f" (not {self.verb}: {entry.reason})" if entry.reason else ""
+            lines.append(f"  {entry.module:<{width}}  {entry.what}{note}")
+        return "\n".join(lines)
