@@ -12,7 +12,7 @@ using cpu::Block;
 
 // The size of a band's packed copy. Smaller bands stay in a faster cache, but a box is unpacked
 // once for each band that it crosses.
-constexpr int64_t kBandBytes = 2 << 20;
+constexpr int64_t kBandBytes = 4 << 20;
 
 // The rows of one map that a task writes.
 struct Band {
@@ -50,7 +50,7 @@ PYOPS_INLINE void add_to_rows(const Band& band, const Taps<A>& taps, const Tap<A
 // Adds one block of channels of one box's gradient to the packed band.
 template <int N, class T, class A>
 void add_box(const Problem& problem, const Band& band, const Box<A>& box, const Taps<A>& taps,
-             int channel, A* work, A* sums) {
+             int channel, cpu::Prefetcher next_box, A* work, A* sums) {
   const int bins_x = problem.bins_x();
   const int staged_rows = staged_bin_rows(problem);
   A* const line = work + int64_t(staged_rows) * bins_x * N;
@@ -64,6 +64,7 @@ void add_box(const Problem& problem, const Band& band, const Box<A>& box, const 
         strip_of<N, const T>(problem.pooled, box.k, channel, top, 0, (bottom - top) * bins_x),
         work);
     for (int i = top; i < bottom; ++i) {
+      next_box.step();
       auto rows = taps.of_bin_row(i);
       while (!rows.empty() && rows.front().index < band.rows.begin) rows = rows.subspan(1);
       while (!rows.empty() && rows.back().index >= band.rows.end)
@@ -165,9 +166,17 @@ void spread(const Problem& problem, bool channels_last, Context& context) {
     const Coverage& coverage = *band.coverage;
     std::fill_n(sums, (coverage.offset(band.rows.end) - coverage.offset(band.rows.begin)) * N,
                 A(0));
-    for (int i = band.boxes.begin; i < band.boxes.end; ++i) {
-      if (taps[i].empty() || taps[i].rows.intersect(band.rows).empty()) continue;
-      add_box<N, T>(problem, band, boxes[i], taps[i], channel, scratch[worker], sums);
+    const auto next_in_band = [&](int i) {
+      while (i < band.boxes.end && (taps[i].empty() || taps[i].rows.intersect(band.rows).empty()))
+        ++i;
+      return i;
+    };
+    for (int i = next_in_band(band.boxes.begin), next; i < band.boxes.end; i = next) {
+      next = next_in_band(i + 1);
+      const auto ahead = next < band.boxes.end
+                             ? prefetch_bins<N, T>(problem, boxes[next].k, channel)
+                             : cpu::Prefetcher();
+      add_box<N, T>(problem, band, boxes[i], taps[i], channel, ahead, scratch[worker], sums);
     }
     write_band<N, T>(problem.level[band.level].map, band, channel, sums);
   });

@@ -53,10 +53,12 @@ void pool_block(const Problem& problem, const Source<T, Row> source, const Taps<
   const int staged_rows = staged_bin_rows(problem);
   A* const line = work + int64_t(staged_rows) * bins_x * N;
 
+  cpu::Prefetcher output = prefetch_bins<N, Out>(problem, k, channel);
   for (int top = 0; top < bins_y; top += staged_rows) {
     const int bottom = std::min(top + staged_rows, bins_y);
     A* bin = work;
     for (int i = top; i < bottom; ++i) {
+      output.step();
       const auto rows = taps.of_bin_row(i);
       if (rows.empty() || taps.empty()) {
         bin = std::fill_n(bin, int64_t(bins_x) * N, A(0));

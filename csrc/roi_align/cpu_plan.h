@@ -186,6 +186,16 @@ inline int staged_bin_rows(const Problem& problem) {
   return rows_follow_on ? std::clamp(256 / problem.bins_x(), 1, problem.bins_y()) : 1;
 }
 
+// For N channels of box k in a contiguous pooled tensor, to be stepped once per row of bins. Boxes
+// are visited out of order, so the hardware cannot see these coming.
+template <int N, class T>
+cpu::Prefetcher prefetch_bins(const Problem& problem, int k, int channel) {
+  const int64_t bins = problem.bins_y() * problem.bins_x();
+  if (problem.pooled.stride[1] != bins || problem.pooled.stride[3] != 1 || bins > 256) return {};
+  const auto strip = strip_of<N, T>(problem.pooled, k, channel, 0, 0, bins);
+  return {strip.data, int64_t(strip.channels * bins * sizeof(T)), problem.bins_y()};
+}
+
 // Calls f.operator()<K>(first) for runs of K <= 4 consecutive items that together cover `count`.
 // A constant K lets a loop keep its rows' pointers and weights in registers.
 template <class F>

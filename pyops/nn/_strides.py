@@ -9,7 +9,7 @@ _USUAL_PADDING = 32
 
 
 def _nearest_stride(image: int, feature: int) -> float:
-    """The power of two nearest to image / feature. Comparisons keep torch.compile's sizes dynamic."""
+    """The power of two nearest to image / feature. Comparisons keep compiled sizes dynamic."""
     up, down = 1, 1
     while 2 * (feature * up) ** 2 < image**2 and feature > 0:
         up *= 2

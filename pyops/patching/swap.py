@@ -35,7 +35,7 @@ class Swap:
 def rebind(function: Any, **names: Any) -> Callable[..., Any]:
     """A copy of a library's function that sees `names` in place of the globals so named.
 
-    The library's own code then runs round our ops, whatever its version, and its module is untouched.
+    The library's own code, of any version, then runs round our ops, and its module is untouched.
     """
     scope = {**function.__globals__, **names}
     del scope["__name__"]  # Or torch.compile would look the globals up in the real module.
@@ -64,7 +64,7 @@ def _patched_class(stock: type, swaps: tuple[Swap, ...]) -> type:
 
 
 def restore(stock: type, keys: list[str]) -> nn.Module:
-    """Makes the blank module that unpickling fills. Pickled models store this name and signature."""
+    """Makes the blank module that unpickling fills. Pickles store this name and signature."""
     swaps = []
     for key in keys:
         adapter = import_module(f"{__package__}.{key.partition(':')[0]}")

@@ -134,6 +134,27 @@ void unpack(const Acc<T>* blocks, const Strip<T> strip) {
   }
 }
 
+// Asks for a run of memory a few cache lines at a time, so that the wait for it is spread over
+// other work and does not fill the processor's queue of misses.
+class Prefetcher {
+ public:
+  Prefetcher() = default;
+  Prefetcher(const void* data, int64_t bytes, int steps)
+      : next_(static_cast<const char*>(data)),
+        end_(next_ + bytes),
+        lines_(ceil_div(bytes, 64 * std::max(steps, 1))) {}
+
+  PYOPS_INLINE void step() {
+    for (int64_t i = 0; i < lines_ && end_ - next_ >= 64; ++i, next_ += 64) {
+      __builtin_prefetch(next_ + 63, 0, 2);
+    }
+  }
+
+ private:
+  const char *next_ = nullptr, *end_ = nullptr;
+  int64_t lines_ = 0;
+};
+
 // Zeroes a strip whose pixels or channels are adjacent.
 template <class T>
 void clear(const Strip<T> strip) {
