@@ -3,11 +3,9 @@ cmake_minimum_required(VERSION 3.25)
 project(pyops LANGUAGES CXX)
 
 option(PYOPS_CUDA "Build the CUDA library if nvcc is found" ON)
-option(PYOPS_TESTING "Build the test-only libraries instead of the package" OFF)
+set(PYOPS_TESTING_ISA "" CACHE STRING "Build only the test libraries, for this instruction set")
 set(PYOPS_CUDA_ARCH_LIST "" CACHE STRING "As TORCH_CUDA_ARCH_LIST, such as '8.0 9.0+PTX'")
 
-set(CMAKE_CXX_STANDARD 20)
-set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
@@ -29,6 +27,7 @@ endfunction()
 find_python_package(torch TORCH_ROOT)
 
 include_directories(csrc)
+add_compile_options(-std=c++20)  # As a flag: Debian 12's CMake does not know that nvcc has C++20.
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-ffp-contract=off;-fno-math-errno>")
 
 add_library(torch INTERFACE)
@@ -41,11 +40,6 @@ file(GLOB OP_SOURCES CONFIGURE_DEPENDS csrc/*/op.cpp)
 file(GLOB CPU_SOURCES CONFIGURE_DEPENDS csrc/*/cpu*.cpp)
 file(GLOB CUDA_SOURCES CONFIGURE_DEPENDS csrc/*/cuda*.cu)
 
-if(PYOPS_TESTING)
-  include(tests/emulator/libraries.cmake)
-  return()
-endif()
-
 add_library(ops OBJECT ${OP_SOURCES} csrc/common/torch/call.cpp)
 target_link_libraries(ops PUBLIC torch)
 
@@ -56,6 +50,14 @@ function(add_op_library name)
   install(TARGETS ${name} DESTINATION .)
 endfunction()
 
+set(FLAGS_avx2 -mavx2 -mfma -mf16c)
+set(FLAGS_avx512 ${FLAGS_avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+
+if(PYOPS_TESTING_ISA)
+  include(tests/emulator/libraries.cmake)
+  return()
+endif()
+
 # One whole library per instruction set. In a shared one the linker could give the baseline code an
 # inline function that was compiled for AVX-512.
 add_library(backend_cpu OBJECT csrc/common/torch/backend_cpu.cpp)
@@ -64,12 +66,12 @@ target_compile_definitions(backend_cpu PRIVATE PYOPS_NAMESPACE="pyops")
 function(add_cpu_library instruction_set)
   add_op_library(pyops_${instruction_set} ${CPU_SOURCES})
   target_link_libraries(pyops_${instruction_set} PRIVATE backend_cpu)
-  target_compile_options(pyops_${instruction_set} PRIVATE ${ARGN})
+  target_compile_options(pyops_${instruction_set} PRIVATE ${FLAGS_${instruction_set}})
 endfunction()
 add_cpu_library(baseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  add_cpu_library(avx2 -mavx2 -mfma -mf16c)
-  add_cpu_library(avx512 -mavx2 -mfma -mf16c -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  add_cpu_library(avx2)
+  add_cpu_library(avx512)
 endif()
 
 include(csrc/cuda.cmake)

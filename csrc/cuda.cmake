@@ -37,7 +37,6 @@ foreach(entry ${requested})
 endforeach()
 
 set(CMAKE_CUDA_COMPILER ${NVCC})
-set(CMAKE_CUDA_STANDARD 20)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)  # So that the library loads beside any CUDA build of torch.
 enable_language(CUDA)

@@ -1,0 +1,45 @@
+# `make test` and `make bench` set everything up in .venv. To use an environment that already has
+# torch and the build tools, name its interpreter: make test PYTHON=python3
+PYTHON ?= .venv/bin/python
+RESULTS ?= results
+# A development build is for this machine's GPUs alone, or for an H100 where there is none.
+export TORCH_CUDA_ARCH_LIST ?= $(or $(shell nvidia-smi --query-gpu=compute_cap \
+	--format=csv,noheader 2>/dev/null | grep -E '^[0-9.]+$$' | sort -u),9.0)
+
+TOOLS = $(shell $(PYTHON) -c "import sysconfig; print(sysconfig.get_path('scripts'))")
+CXX_SOURCES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+ENVIRONMENT = $(if $(filter .venv/%,$(PYTHON)),.venv/installed)
+
+.PHONY: install test bench lint format gpu-check
+
+install: $(ENVIRONMENT)
+	$(PYTHON) setup.py --quiet build_ext --inplace
+
+# The dependency group holds the build's own needs, so the second step can keep its objects.
+.venv/installed: pyproject.toml
+	python3 -m venv .venv
+	$(PYTHON) -m pip install --quiet "pip>=25.1"
+	$(PYTHON) -m pip install --quiet --group dev
+	$(PYTHON) -m pip install --quiet --no-build-isolation --editable ".[test]"
+	touch $@
+
+test: install
+	$(PYTHON) -m pytest $(ARGS)
+
+bench: install
+	$(PYTHON) -m pyops bench --output "$(RESULTS)" $(ARGS)
+
+lint: $(ENVIRONMENT)
+	$(PYTHON) -m ruff check .
+	$(PYTHON) -m ruff format --check .
+	$(PYTHON) -m mypy
+	@$(TOOLS)/clang-format --dry-run --Werror $(CXX_SOURCES)
+
+format: $(ENVIRONMENT)
+	$(PYTHON) -m ruff check --fix --exit-zero .
+	$(PYTHON) -m ruff format .
+	@$(TOOLS)/clang-format -i $(CXX_SOURCES)
+
+# Installs nothing, so that it runs offline: it uses .venv if there is one, and else python3.
+gpu-check:
+	$(if $(shell command -v $(PYTHON)),$(PYTHON),python3) tools/gpu_check.py "$(RESULTS)"

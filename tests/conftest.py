@@ -1,0 +1,62 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from tests import backends
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=int(os.environ.get("PYOPS_EXAMPLES", 40)),
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--backend",
+        action="append",
+        choices=backends.DEFAULT + backends.SANITIZED,
+        help="run only the tests that take a backend, and only on this one",
+    )
+
+
+def pytest_generate_tests(metafunc):
+    if "backend" in metafunc.fixturenames:
+        names = metafunc.config.getoption("backend") or backends.DEFAULT
+        if only := metafunc.definition.get_closest_marker("backends"):
+            names = [name for name in names if name in only.args]
+        metafunc.parametrize("backend", names, indirect=True)
+
+
+def pytest_collection_modifyitems(config, items):
+    if chosen := config.getoption("backend"):
+        items[:] = [
+            item
+            for item in items
+            if hasattr(item, "callspec") and item.callspec.params.get("backend") in chosen
+        ]
+
+
+@pytest.fixture
+def backend(request):
+    with backends.Backend(request.param).active() as active:
+        yield active
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def data():
+    if "PYOPS_DATA" not in os.environ:
+        pytest.skip("needs real data: set PYOPS_DATA as docs/development.md describes")
+    return Path(os.environ["PYOPS_DATA"])

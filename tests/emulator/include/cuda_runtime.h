@@ -1,0 +1,94 @@
+// As much of CUDA as pyops' kernels use, for a host compiler.
+#pragma once
+
+#include <algorithm>
+#include <bit>
+#include <concepts>
+#include <cstdint>
+#include <cstring>
+#include <new>
+#include <utility>
+
+#include "scheduler.h"
+
+#define __global__
+#define __device__
+#define __forceinline__ inline
+#define __grid_constant__
+#define __launch_bounds__(...)
+
+// The runtime. Device memory is host memory, and a stream's work is done at once.
+
+enum cudaError_t { cudaSuccess, cudaErrorLaunchFailure, cudaErrorNoKernelImageForDevice };
+enum cudaStreamCaptureMode { cudaStreamCaptureModeRelaxed };
+enum cudaStreamCaptureStatus { cudaStreamCaptureStatusNone };
+enum { cudaHostAllocPortable = 1, cudaHostAllocMapped = 2 };
+using cudaStream_t = struct Stream*;
+
+inline cudaError_t cudaGetLastError() { return cudaSuccess; }
+inline const char* cudaGetErrorString(cudaError_t) { return emulator::last_failure(); }
+inline cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode*) {
+  return cudaSuccess;
+}
+inline cudaError_t cudaStreamIsCapturing(cudaStream_t, cudaStreamCaptureStatus* status) {
+  *status = cudaStreamCaptureStatusNone;
+  return cudaSuccess;
+}
+inline cudaError_t cudaHostAlloc(void** memory, size_t bytes, unsigned) {
+  *memory = operator new(bytes);
+  return cudaSuccess;
+}
+inline cudaError_t cudaMemsetAsync(void* data, int byte, size_t count, cudaStream_t) {
+  memset(data, byte, count);
+  return cudaSuccess;
+}
+
+// Barriers and exchanges between threads.
+
+inline int __syncthreads_or(int vote, int line = __builtin_LINE()) {
+  return emulator::meet_block(vote, line);
+}
+inline void __syncthreads(int line = __builtin_LINE()) { emulator::meet_block(false, line); }
+inline void __syncwarp(unsigned mask = ~0u) {
+  emulator::meet_warp(emulator::Exchange::kNothing, mask, 0);
+}
+inline unsigned __ballot_sync(unsigned mask, int vote) {
+  return emulator::meet_warp(emulator::Exchange::kBallot, mask, vote != 0);
+}
+
+template <class T>
+T __shfl_sync(unsigned mask, T value, int lane) {
+  static_assert(std::is_arithmetic_v<T> && sizeof(T) >= 4);
+  uint64_t bits = 0;
+  memcpy(&bits, &value, sizeof(T));
+  bits = emulator::meet_warp(emulator::Exchange::kShuffle, mask, bits, lane & 31);
+  memcpy(&value, &bits, sizeof(T));
+  return value;
+}
+template <class T>
+T __shfl_xor_sync(unsigned mask, T value, int distance) {
+  return __shfl_sync(mask, value, threadIdx.x ^ distance);
+}
+
+inline int __popc(unsigned bits) { return std::popcount(bits); }
+inline void __threadfence_system() {}
+
+// One thread runs at a time, so every update is atomic. Floating-point atomics are left out on
+// purpose: their order would change the result.
+
+template <std::integral T>
+T atomicCAS(T* address, T expected, T value) {
+  return std::exchange(*address, T(*address == expected ? value : *address));
+}
+template <std::integral T>
+T atomicAdd(T* address, T value) {
+  return std::exchange(*address, *address + value);
+}
+template <std::integral T>
+T atomicMin(T* address, T value) {
+  return std::exchange(*address, T(std::min(*address, value)));
+}
+template <std::integral T>
+T atomicMax(T* address, T value) {
+  return std::exchange(*address, T(std::max(*address, value)));
+}

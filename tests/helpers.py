@@ -1,0 +1,97 @@
+"""Comparisons and tensor layouts that many tests share."""
+
+import contextlib
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+ROOT = Path(__file__).parents[1]
+FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+# A 16-bit result is a float32 one rounded once, so it is within half a unit in its last place.
+_TOLERANCE = {torch.float64: 1e-11, torch.float32: 2e-5, torch.float16: 6e-4, torch.bfloat16: 4e-3}
+
+
+def assert_matches(actual, expected, scale=1):
+    """`actual` equals the float64 `expected` to the rounding of its type, times `scale`."""
+    tolerance = _TOLERANCE[actual.dtype] * scale
+    finite = expected[expected.isfinite()]
+    largest = finite.abs().max().item() if finite.numel() else 0
+    floor = min(tolerance, _TOLERANCE[torch.float32] * scale) * largest
+    torch.testing.assert_close(
+        actual.detach().cpu().double(),
+        expected.detach().cpu().double(),
+        rtol=tolerance,
+        atol=floor + torch.finfo(actual.dtype).smallest_normal * torch.finfo(actual.dtype).eps,
+        equal_nan=True,
+    )
+
+
+def assert_same(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def _spread(tensor):
+    """Every stride doubled."""
+    room = tensor.new_zeros([2 * size for size in tensor.shape])
+    return room[(slice(None, None, 2),) * tensor.dim()].copy_(tensor)
+
+
+def _in_order(tensor, order, offset=0):
+    """Dense in the dimension order `order`, `offset` elements into its allocation."""
+    permuted = tensor.permute(order)
+    moved = tensor.new_zeros(tensor.numel() + offset)[offset:].view(permuted.shape).copy_(permuted)
+    return moved.permute([order.index(dim) for dim in range(tensor.dim())])
+
+
+def _channels_last(tensor):
+    dims = list(range(tensor.dim()))
+    return dims[:1] + dims[2:] + dims[1:2]
+
+
+def _cropped(tensor):
+    """Rows with a gap after each."""
+    if tensor.dim() == 0:
+        return tensor
+    return tensor.new_zeros(*tensor.shape[:-1], tensor.shape[-1] + 3)[..., :-3].copy_(tensor)
+
+
+#: Each gives a tensor's values under other strides.
+LAYOUTS = {
+    "contiguous": lambda t: t.contiguous(),
+    "channels_last": lambda t: _in_order(t, _channels_last(t)),
+    "unaligned": lambda t: _in_order(t, list(range(t.dim())), 1),
+    "unaligned_channels_last": lambda t: _in_order(t, _channels_last(t), 1),
+    "reversed": lambda t: _in_order(t, list(range(t.dim()))[::-1]),
+    "cropped": _cropped,
+    "spread": _spread,
+}
+
+
+def with_gradient(function, input, upstream=None):
+    """`function(input)`, and its gradient for `upstream`, by default fixed 16-bit noise."""
+    leaf = input.detach().requires_grad_()
+    output = function(leaf)
+    if upstream is None:
+        noise = torch.randn(output.shape, generator=torch.Generator().manual_seed(1))
+        upstream = (noise * 8).round() / 8
+    return output.detach(), torch.autograd.grad(output, leaf, upstream.to(output))[0]
+
+
+@contextlib.contextmanager
+def threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def run_python(*arguments, **options):
+    """Runs a fresh interpreter, which must succeed, and returns what it printed."""
+    options.setdefault("cwd", ROOT)
+    done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-6000:]
+    return done.stdout

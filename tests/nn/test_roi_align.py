@@ -1,0 +1,77 @@
+"""The pooling modules, against torchvision's."""
+
+import pytest
+import torch
+import torchvision
+from hypothesis import given
+from hypothesis import strategies as st
+from torchvision.models.detection import FasterRCNN
+from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
+
+import pyops
+from tests.helpers import assert_matches, assert_same
+from tests.ops.samples import random_boxes
+
+NAMES, STRIDES = ["0", "1", "2", "3"], [4, 8, 16, 32]
+
+
+def pyramid(height, width, images=1, channels=2):
+    return {
+        name: torch.randn(images, channels, -(-height // stride), -(-width // stride))
+        for name, stride in zip(NAMES, STRIDES, strict=True)
+    }
+
+
+def at_true_strides(maps, boxes):
+    scales = [1 / stride for stride in STRIDES]
+    return pyops.multiscale_roi_align(list(maps.values()), boxes, 3, scales, 2)
+
+
+@pytest.mark.parametrize("aligned", [False, True])
+def test_roi_align(aligned):
+    input, boxes = torch.randn(2, 3, 9, 9), random_boxes(5, 18, 18, 2)
+    ours, theirs = [lib.RoIAlign((2, 3), 0.5, 2, aligned) for lib in (pyops.nn, torchvision.ops)]
+    assert_matches(ours(input, rois=boxes), theirs(input, boxes))
+    assert repr(ours) == repr(theirs)
+
+
+@pytest.mark.parametrize("names", [NAMES, ["1", "2"], ["2"]])
+def test_multiscale_roi_align(names):
+    maps, shapes = pyramid(608, 800, images=2), [(600, 777), (500, 800)]
+    boxes = [random_boxes(20, *shape) for shape in shapes]
+    ours, theirs = [lib.MultiScaleRoIAlign(names, 7, 2) for lib in (pyops.nn, torchvision.ops)]
+    assert_matches(ours(maps, boxes, shapes), theirs(maps, boxes, shapes), 4)
+    assert repr(ours) == repr(theirs)
+
+
+def test_scales_are_not_cached_from_a_small_first_image():
+    pooler = pyops.nn.MultiScaleRoIAlign(NAMES, 3, 2)
+    for shape, padded in [((20, 100), (32, 128)), ((800, 1333), (800, 1344))]:
+        maps, boxes = pyramid(*padded), [random_boxes(9, *shape)]
+        assert_same(pooler(maps, boxes, [shape]), at_true_strides(maps, boxes))
+
+
+@given(st.integers(1, 400), st.integers(1, 400), st.sampled_from([32, 64, 128]))
+def test_true_strides_for_any_image_and_padding(height, width, multiple):
+    maps = pyramid(*[-(-side // multiple) * multiple for side in (height, width)])
+    boxes = [random_boxes(9, height, width)]
+    pooler = pyops.nn.MultiScaleRoIAlign(NAMES, 3, 2, size_divisible=multiple)
+    assert_same(pooler(maps, boxes, [(height, width)]), at_true_strides(maps, boxes))
+
+
+def test_given_scales_and_alignment():
+    maps, boxes = pyramid(64, 64), [random_boxes(4, 64, 64)]
+    pooler = pyops.nn.MultiScaleRoIAlign(["0"], 3, 2, aligned=True, spatial_scales=[0.3])
+    assert_same(pooler(maps, boxes, [(64, 64)]), pyops.roi_align(maps["0"], boxes, 3, 0.3, 2, True))
+
+
+def test_no_map_has_a_wanted_name():
+    with pytest.raises(ValueError, match=r"map named in \['p2'\], got \['0', '1', '2', '3'\]"):
+        pyops.nn.MultiScaleRoIAlign(["p2"], 3, 2)(pyramid(64, 64), [], [(64, 64)])
+
+
+def test_torchvisions_detectors_accept_it():
+    pooler = pyops.nn.MultiScaleRoIAlign(NAMES, 7, 2)
+    backbone = resnet_fpn_backbone(backbone_name="resnet18", weights=None)
+    model = FasterRCNN(backbone, 3, min_size=64, box_roi_pool=pooler, rpn_post_nms_top_n_test=9)
+    assert len(model.eval()([torch.rand(3, 64, 64)])[0]["boxes"]) > 0
