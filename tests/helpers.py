@@ -1,11 +1,13 @@
 """Comparisons and tensor layouts that many tests share."""
 
 import contextlib
+import datetime
 import subprocess
 import sys
 from pathlib import Path
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 ROOT = Path(__file__).parents[1]
 FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
@@ -95,3 +97,30 @@ def run_python(*arguments, **options):
     done = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, **options)
     assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-6000:]
     return done.stdout
+
+
+def _rank(rank, function, folder):
+    torch.set_num_threads(1)
+    torch.distributed.init_process_group(
+        "gloo", (folder / "store").as_uri(), datetime.timedelta(seconds=90), 2, rank
+    )
+    torch.save(function(rank), folder / f"rank{rank}")
+    torch.distributed.destroy_process_group()
+
+
+def on_two_ranks(function, folder):
+    """What `function(rank)` returns in each of two processes that form a gloo group."""
+    torch.multiprocessing.spawn(_rank, (function, folder), nprocs=2)
+    return [torch.load(folder / f"rank{rank}") for rank in range(2)]
+
+
+class Recorder(TorchDispatchMode):
+    """Lists the operators that are called, with their arguments."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        self.calls.append((operator, args))
+        return operator(*args, **(kwargs or {}))

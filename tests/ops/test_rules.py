@@ -2,10 +2,9 @@
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from tests.helpers import FLOATS, LAYOUTS, assert_matches, assert_same, threads
+from tests.helpers import FLOATS, LAYOUTS, Recorder, assert_matches, assert_same, threads
 from tests.ops.samples import SAMPLES
 
 every_op = pytest.mark.parametrize("sample", SAMPLES.values(), ids=SAMPLES)
@@ -91,16 +90,6 @@ def test_other_derivatives_are_right_or_raise(backend, sample):
         gradient.sum().backward()
     with pytest.raises(NotImplementedError, match="forward-mode"):
         torch.func.jvp(total, (first,), (first,))
-
-
-class Recorder(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        self.calls.append((operator, args))
-        return operator(*args, **(kwargs or {}))
 
 
 @real_backends

@@ -1,0 +1,1 @@
+"""The benchmark behind `pyops bench` and `bench/`. It needs the `bench` extra."""

@@ -1,0 +1,96 @@
+"""What a benchmark case consists of."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+Call = Callable[[], Any]
+
+OURS = "pyops"
+#: Besides a peer's name, a target can be set against these.
+FASTEST, FLOOR = "fastest peer", "memory floor"
+
+
+@dataclass(frozen=True)
+class Agreement:
+    ok: bool
+    detail: str
+
+
+def within(tolerance: float) -> Callable[[Any, Any], Agreement]:
+    """Floats may differ by this share of the largest value, and this share of integers at all."""
+
+    def error(ours: Tensor, theirs: Tensor) -> float:
+        if ours.shape != theirs.shape:
+            return torch.inf
+        if not ours.is_floating_point():
+            return ours.ne(theirs).count_nonzero().item() / ours.numel()
+        largest = theirs.abs().max().item() or 1
+        return (ours - theirs).abs_().max().float().nan_to_num(torch.inf).item() / largest
+
+    def compare(ours: Any, theirs: Any) -> Agreement:
+        pairs = zip(tree_leaves(ours), tree_leaves(theirs), strict=True)
+        worst = max(error(a.detach(), torch.as_tensor(b).detach().to(a.device)) for a, b in pairs)
+        return Agreement(worst <= tolerance, f"differs by {worst:.1e}; {tolerance:.0e} is allowed")
+
+    return compare
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Calls that do the same job on the same inputs."""
+
+    ours: Call
+    peers: Mapping[str, Call]
+    #: The fewest bytes that the job must read and write, where that is known.
+    bytes_moved: int | None = None
+    compare: Callable[[Any, Any], Agreement] = field(default=within(1e-4))
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    title: str
+    build: Callable[[torch.device], Workload]
+    #: The ratios to reach on each kind of device, by peer.
+    cpu: Mapping[str, float] = field(default_factory=dict)
+    cuda: Mapping[str, float] = field(default_factory=dict)
+    #: For a case so small that dispatch dominates: the seconds by which it may trail a peer.
+    slack: float | None = None
+    is_model: bool = False
+
+    def workload(self, device: torch.device) -> Workload:
+        torch.manual_seed(0)
+        return self.build(device)
+
+
+#: The slack of small cases.
+DISPATCH, DISPATCH_WITH_BACKWARD = 25e-6, 75e-6
+
+
+class Lazy(functools.partial):
+    """A call whose first run does more than the later ones, and so is not measured at all."""
+
+
+def compiled(function: Callable[..., Any], *args: Any) -> Lazy:
+    """`function(*args)` under torch.compile, specialised to these shapes."""
+    return Lazy(torch.compile(function, dynamic=False), *args)
+
+
+def forward_and_backward(
+    forward: Call, leaves: Sequence[Tensor], upstream: Tensor | None = None
+) -> Call:
+    def call() -> Any:
+        output = forward()
+        return output.detach(), torch.autograd.grad(output, leaves, upstream)
+
+    return Lazy(call) if isinstance(forward, Lazy) else call
+
+
+def backward_only(forward: Call, leaves: Sequence[Tensor], upstream: Tensor) -> Call:
+    return functools.partial(torch.autograd.grad, forward(), leaves, upstream, retain_graph=True)

@@ -1,0 +1,87 @@
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+import torch
+import typer
+from rich.progress import MofNCompleteColumn, Progress, SpinnerColumn, TimeElapsedColumn
+
+from pyops._extras import require
+from pyops._libraries import CUDA_PROBLEM
+from pyops.cli._console import console, user_errors
+
+
+def _device(name: str | None) -> torch.device:
+    """The device, made current."""
+    usable = ["cpu"]
+    if not CUDA_PROBLEM and torch.cuda.is_available():
+        usable = ["cuda", *[f"cuda:{i}" for i in range(torch.cuda.device_count())], "cpu"]
+    if name is not None and name not in usable:
+        raise ValueError(f"--device must be one of {usable} here, got {name!r}; see `pyops info`")
+    device = torch.device(name or usable[0])
+    if device.index is not None:
+        torch.cuda.set_device(device)
+    return device
+
+
+def bench(
+    only: Annotated[
+        list[str] | None,
+        typer.Option(help="Run only the cases whose name contains this. May be repeated."),
+    ] = None,
+    device: Annotated[
+        str | None, typer.Option(help="cpu or cuda. By default, a GPU if there is one.")
+    ] = None,
+    threads: Annotated[
+        int | None, typer.Option(min=1, max=1024, help="CPU threads, for pyops and every peer.")
+    ] = None,
+    image: Annotated[
+        Path | None, typer.Option(help="A photo for Mask R-CNN. By default, scikit-image's.")
+    ] = None,
+    weights: Annotated[
+        Path | None,
+        typer.Option(help="A maskrcnn_resnet50_fpn or _v2 checkpoint. By default, seeded weights."),
+    ] = None,
+    seconds: Annotated[
+        float, typer.Option(min=0, max=600, help="Time each contender for up to about this long.")
+    ] = 1.2,
+    output: Annotated[Path, typer.Option(help="The folder for the JSON file and chart.")] = Path(
+        "results"
+    ),
+) -> None:
+    """Time each op beside its peers, and a stock Mask R-CNN beside a patched one.
+
+    Exits with 1 if any results disagree.
+    """
+    # Whatever the user can get wrong is found before anything is timed.
+    with user_errors():
+        require("bench", "torchvision", "matplotlib", "skimage")
+        from pyops.bench import cases, results, table
+
+        chosen_device = _device(device)
+        chosen = cases.select(only, image, weights)
+        output.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=output).close()
+    if threads:
+        torch.set_num_threads(threads)
+
+    run = results.start(chosen_device)
+    status = console(stderr=True)
+    columns = SpinnerColumn(), MofNCompleteColumn(), TimeElapsedColumn(), "{task.description}"
+    try:
+        with Progress(
+            *columns, console=status, transient=True, disable=not status.is_terminal
+        ) as progress:
+            task = progress.add_task("", total=len(chosen))
+            for index, case in enumerate(chosen):
+                progress.update(task, description=case.name, completed=index, refresh=True)
+                if not status.is_terminal:
+                    status.print(f"{index + 1}/{len(chosen)} {case.name}")
+                results.add(run, case, seconds)
+    finally:  # An interrupted run keeps the cases that it finished.
+        if run["cases"]:
+            paths = results.save(run, output)
+            console().print(table.render(run))
+            console().print("Saved", *map(str, paths), soft_wrap=True)
+    if not results.all_agree(run):
+        raise typer.Exit(1)

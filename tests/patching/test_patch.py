@@ -1,0 +1,179 @@
+"""What patching promises about the model and about everything else."""
+
+import copy
+import io
+import pickle
+
+import pytest
+import torch
+import torchvision
+from torchvision.models.detection import roi_heads, transform
+
+import pyops
+from tests.helpers import assert_same, on_two_ranks, run_python
+from tests.patching import detectors
+
+IMAGES, TARGETS = detectors.generated()
+
+
+@pytest.fixture
+def model():
+    return detectors.small().requires_grad_(False)
+
+
+def test_the_report(model):
+    assert str(pyops.patch(model)).splitlines() == [
+        "pyops: swapped 4 of 4",
+        "  transform                mask paste",
+        "  roi_heads                RoIAlign of mask targets",
+        "  roi_heads.box_roi_pool   multi-scale RoIAlign",
+        "  roi_heads.mask_roi_pool  multi-scale RoIAlign",
+    ]
+    assert len(pyops.patch(detectors.small("FasterRCNN")).changed) == 1
+    assert "nothing was swapped" in str(pyops.patch(torch.nn.Linear(1, 1)))
+
+
+def test_nothing_outside_the_instance_changes(model):
+    def snapshot():
+        owners = roi_heads, transform, torchvision.ops, torchvision.ops.poolers
+        return [dict(vars(owner)) for owner in (*owners, *classes)]
+
+    classes = [type(module) for module in model.modules()]
+    before, keys = snapshot(), list(model.state_dict())
+    pyops.patch(model)
+    model(IMAGES)
+    assert snapshot() == before
+    assert list(model.state_dict()) == keys
+
+
+def test_unpatch_leaves_no_trace(model):
+    def snapshot():
+        return [(type(module), set(vars(module))) for module in model.modules()]
+
+    before, expected = snapshot(), model(IMAGES)
+    pyops.patch(model, masks="bool")
+    assert len(pyops.unpatch(model).changed) == 4
+    assert snapshot() == before
+    assert_same(model(IMAGES), expected)
+    assert pyops.unpatch(model).entries == ()
+
+
+def test_patching_again_replaces_the_options(model):
+    pyops.patch(model, masks="bool")
+    assert len(pyops.patch(model).changed) == 4
+    assert model(IMAGES)[0]["masks"].dtype == torch.float32
+
+
+def through_torch_save(model):
+    file = io.BytesIO()
+    torch.save(model, file)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, through_torch_save])
+def test_a_copy_is_patched_and_independent(model, clone):
+    pyops.patch(model, masks="bool")
+    expected, twin = model(IMAGES), clone(model)
+    pyops.unpatch(model)
+    assert_same(twin(IMAGES), expected)
+    assert len(pyops.unpatch(twin).changed) == 4
+
+
+def test_a_pickle_loads_in_a_process_that_has_imported_nothing(model, tmp_path):
+    pyops.patch(model, masks="bool")
+    (tmp_path / "model").write_bytes(pickle.dumps((model, IMAGES)))
+    script = (
+        "import pickle, sys; model, images = pickle.load(open(sys.argv[1], 'rb'));"
+        "print(model(images)[0]['masks'].dtype)"
+    )
+    assert run_python("-c", script, tmp_path / "model") == "torch.bool\n"
+
+
+def test_what_stored_pickles_name_still_exists():
+    from pyops.patching.swap import restore
+
+    stored = {
+        "torchvision:roi_align": torchvision.ops.RoIAlign,
+        "torchvision:multiscale_roi_align": torchvision.ops.MultiScaleRoIAlign,
+        "torchvision:mask_targets": roi_heads.RoIHeads,
+        "torchvision:paste_masks": transform.GeneralizedRCNNTransform,
+    }
+    for key, stock in stored.items():
+        assert type(restore(stock, [key])).__bases__ == (stock,)
+
+
+def test_a_users_own_behaviour_is_kept(model):
+    class Doubled(torchvision.ops.MultiScaleRoIAlign):
+        def forward(self, *args):
+            return 2 * super().forward(*args)
+
+    model.roi_heads.box_roi_pool = Doubled(["0", "1", "2", "3"], 7, 2)
+    model.roi_heads.mask_roi_pool.scales = [0.3, 0.125, 0.0625, 0.03125]
+    model.transform.postprocess = lambda result, *sizes: result
+    expected = model(IMAGES)
+    assert [entry.reason.split(".")[-1] for entry in pyops.patch(model).skipped] == [
+        "this instance has a postprocess of its own",
+        "Doubled overrides forward",
+        "it has scales of its own",
+    ]
+    assert_same(model(IMAGES), expected)
+
+
+def test_a_replaced_mask_loss_is_kept(model, monkeypatch):
+    """Users change the mask loss by assigning to torchvision's module, as it has no other hook."""
+    pyops.patch(model)
+    monkeypatch.setattr(roi_heads, "maskrcnn_loss", lambda *args: torch.tensor(7.0))
+    monkeypatch.setattr(roi_heads, "fastrcnn_loss", lambda *args: (torch.tensor(8.0),) * 2)
+    losses = model.train()(IMAGES, TARGETS)
+    assert (losses["loss_mask"], losses["loss_classifier"]) == (7, 8)
+
+
+def test_hooks_still_run(model):
+    shapes = []
+    model.roi_heads.mask_roi_pool.register_forward_hook(lambda *a: shapes.append(a[-1].shape))
+    pyops.patch(model)
+    model(IMAGES)
+    assert shapes == [(10, 256, 14, 14)]
+
+
+def test_wrong_arguments(model):
+    with pytest.raises(TypeError, match=r"^patch: model must be a torch.nn.Module, got str"):
+        pyops.patch("model")
+    with pytest.raises(ValueError, match=r"^patch: masks must be .* got 'soft'"):
+        pyops.patch(model, masks="soft")
+
+
+def test_compiled_heads_use_our_ops_and_give_the_same_losses(model):
+    operators = set()
+
+    def backend(graph, inputs):
+        operators.update(str(node.target) for node in graph.graph.nodes)
+        return graph
+
+    pyops.patch(model.train())
+    torch.manual_seed(1)
+    expected = model(IMAGES, TARGETS)
+    torch.compiler.reset()
+    model.roi_heads.compile(backend=backend)
+    torch.manual_seed(1)
+    torch.testing.assert_close(model(IMAGES, TARGETS), expected)
+    assert {"pyops.roi_align.default", "pyops.multiscale_roi_align.default"} <= operators
+
+
+def _distributed_gradient(rank):
+    model = detectors.small()
+    pyops.patch(model)
+    parallel = torch.nn.parallel.DistributedDataParallel(model)
+    for _ in range(2):  # A parameter without a gradient is reported by the second step.
+        gradients = detectors.losses_and_gradients(parallel, *detectors.generated(rank))[1]
+    return gradients[-2]
+
+
+def test_distributed_data_parallel(tmp_path):
+    first, second = on_two_ranks(_distributed_gradient, tmp_path)
+    alone = [
+        detectors.losses_and_gradients(detectors.small(), *detectors.generated(rank))[1][-2]
+        for rank in range(2)
+    ]
+    assert_same(first, second)
+    torch.testing.assert_close(first, sum(alone) / 2, rtol=1e-3, atol=1e-4)
