@@ -61,7 +61,8 @@ __device__ __forceinline__ Vector<Out, N> pixels_at(const Params<In, Out>& param
 }
 
 template <class In, class Out>
-__global__ void __launch_bounds__(kThreads) paste(const __grid_constant__ Params<In, Out> params) {
+__global__ void __launch_bounds__(kThreads, sizeof(In) == 8 ? 2 : 4)
+    paste(const __grid_constant__ Params<In, Out> params) {
   constexpr int N = Vector<Out>::kSize;
   const View& images = params.problem.images;
   const int pixels = int(images.size[1] * images.size[2]);

@@ -207,7 +207,7 @@ template <class A>
 using LineStage = A[kLineChannels][kStagedColumns + 1];
 
 template <class In, class Out>
-__global__ void __launch_bounds__(kThreads, kMinBlocksPerSm)
+__global__ void __launch_bounds__(kThreads, sizeof(In) == 8 ? 2 : kMinBlocksPerSm)
     pool_rows(const __grid_constant__ Params params) {
   using A = Acc<Out>;
   const Problem& problem = params.problem;

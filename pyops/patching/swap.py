@@ -5,13 +5,14 @@ replication, and the module keeps its parameters, hooks and attributes.
 """
 
 import functools
-import types
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
 
 from torch import nn
+
+from pyops.patching.rebind import is_stock
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,21 +31,6 @@ class Swap:
     settings: Callable[[nn.Module, Any, Mapping[str, Any]], dict[str, Any]] = lambda *_: {}
     #: A reason of this swap's own to leave a module alone.
     obstacle: Callable[[Any], str | None] = lambda module: None
-
-
-def rebind(function: Any, **names: Any) -> Callable[..., Any]:
-    """A copy of a library's function that sees `names` in place of the globals so named.
-
-    The library's own code, of any version, then runs round our ops, and its module is untouched.
-    """
-    scope = {**function.__globals__, **names}
-    del scope["__name__"]  # Or torch.compile would look the globals up in the real module.
-    copy = types.FunctionType(
-        function.__code__, scope, function.__name__, function.__defaults__, function.__closure__
-    )
-    copy.__kwdefaults__ = function.__kwdefaults__
-    copy.__annotations__ = function.__annotations__
-    return copy
 
 
 def _stock_and_swaps(module: nn.Module) -> tuple[type, tuple[Swap, ...]]:
@@ -79,6 +65,8 @@ def apply(module: nn.Module, swap: Swap, settings: dict[str, Any]) -> str | None
         return f"this instance has a {swap.method} of its own"
     if getattr(stock, swap.method) is not getattr(swap.target, swap.method):
         return f"{stock.__module__}.{stock.__name__} overrides {swap.method}"
+    if not is_stock(getattr(stock, swap.method), swap.key.partition(":")[0]):
+        return f"the program has replaced {swap.target.__name__}.{swap.method}"
     if reason := swap.obstacle(module):
         return reason
     module.__class__ = _patched_class(stock, (*swaps, swap))

@@ -1,7 +1,7 @@
 """Swaps for torchvision's R-CNN detectors and poolers."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -15,7 +15,8 @@ from pyops.nn.multiscale_roi_align import pool_named_levels
 from pyops.nn.roi_align import RoIAlign
 from pyops.ops.paste_masks import paste_masks
 from pyops.ops.roi_align import roi_align
-from pyops.patching.swap import Swap, rebind
+from pyops.patching.rebind import is_stock, rebind
+from pyops.patching.swap import Swap
 
 
 def _pool(
@@ -33,10 +34,12 @@ def _padding(model: nn.Module, pooler: nn.Module, options: Mapping[str, Any]) ->
     return {"size_divisible": None}
 
 
-def _chosen_scales(pooler: Any) -> str | None:
-    """Torchvision caches its guess in `scales`. Any but powers of two there are the user's."""
+def _users_pooling(pooler: Any) -> str | None:
+    if not is_stock(ops.poolers.roi_align, "torchvision"):
+        return "the program has replaced torchvision.ops.poolers.roi_align"
     if pooler.map_levels is not None and type(pooler.map_levels) is not ops.poolers.LevelMapper:
         return "it has a level mapper of its own"
+    # Torchvision caches its guess in `scales`. Any but powers of two there are the user's.
     if any(math.frexp(scale)[0] != 0.5 for scale in pooler.scales or ()):
         return "it has scales of its own"
     return None
@@ -57,25 +60,20 @@ _heads_forward = rebind(
 )
 
 
-def _postprocess(
-    self: Any,
-    result: list[dict[str, Tensor]],
-    image_shapes: Sequence[tuple[int, int]],
-    original_image_sizes: Sequence[tuple[int, int]],
-) -> list[dict[str, Tensor]]:
-    if self.training:
-        return result
-    threshold = 0.5 if self._pyops["masks"] == "bool" else None
-    # Torchvision resizes the boxes and keypoints, and is not shown the masks.
-    rest = [{key: value for key, value in found.items() if key != "masks"} for found in result]
-    rest = GeneralizedRCNNTransform.postprocess(self, rest, image_shapes, original_image_sizes)
-    for found, resized, size in zip(result, rest, original_image_sizes, strict=False):
-        found.update(resized)
-        if "masks" in found:
-            found["masks"] = paste_masks(
-                found["masks"], found["boxes"], size, threshold, convention="torchvision"
-            )[:, None]
-    return result
+def _paste(threshold: float | None) -> Callable[..., Tensor]:
+    return lambda masks, boxes, size: paste_masks(
+        masks, boxes, size, threshold, convention="torchvision"
+    )[:, None]
+
+
+_POSTPROCESS = {
+    kind: rebind(GeneralizedRCNNTransform.postprocess, paste_masks_in_image=_paste(threshold))
+    for kind, threshold in [("float", None), ("bool", 0.5)]
+}
+
+
+def _postprocess(self: Any, *args: Any, **kwargs: Any) -> list[dict[str, Tensor]]:
+    return _POSTPROCESS[self._pyops["masks"]](self, *args, **kwargs)
 
 
 def _has_masks(model: nn.Module, transform: Any) -> bool:
@@ -96,7 +94,7 @@ SWAPS = (
         "forward",
         _pool,
         settings=_padding,
-        obstacle=_chosen_scales,
+        obstacle=_users_pooling,
     ),
     Swap(
         "torchvision:mask_targets",

@@ -1,6 +1,7 @@
 """What patching promises about the model and about everything else."""
 
 import copy
+import functools
 import io
 import pickle
 
@@ -126,6 +127,14 @@ def test_a_replaced_mask_loss_is_kept(model, monkeypatch):
     monkeypatch.setattr(roi_heads, "fastrcnn_loss", lambda *args: (torch.tensor(8.0),) * 2)
     losses = model.train()(IMAGES, TARGETS)
     assert (losses["loss_mask"], losses["loss_classifier"]) == (7, 8)
+
+
+def test_replaced_library_code_is_reported(model, monkeypatch):
+    aligned = functools.partial(torchvision.ops.roi_align, aligned=True)
+    monkeypatch.setattr(torchvision.ops.poolers, "roi_align", aligned)
+    monkeypatch.setattr(roi_heads.RoIHeads, "forward", lambda *args: None)
+    reasons = [entry.reason for entry in pyops.patch(model).skipped]
+    assert [reason.startswith("the program has replaced") for reason in reasons] == [True] * 3
 
 
 def test_hooks_still_run(model):

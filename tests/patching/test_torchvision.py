@@ -90,9 +90,11 @@ def test_bool_masks():
 def test_no_detections_and_no_objects():
     images, targets = detectors.generated()
     targets = [{name: tensor[:0] for name, tensor in targets[0].items()}]
+    model = detectors.small()
+    model.roi_heads.score_thresh = 2
     expected, actual = [
         (model(images), detectors.losses_and_gradients(model, images, targets)[0])
-        for model in stock_and_patched(detectors.small(box_score_thresh=2))
+        for model in stock_and_patched(model)
     ]
     assert actual[0][0]["masks"].shape == (0, 1, 80, 100)
     torch.testing.assert_close(actual, expected)

@@ -48,7 +48,7 @@ def load_heads(model: nn.Module, photo: Tensor) -> None:
         hook.remove()
 
 
-def _trained(path: Path) -> nn.Module:
+def trained_model(path: Path) -> nn.Module:
     state = read_state_dict(path)
     try:
         is_v2 = "roi_heads.box_head.0.0.weight" in state
@@ -92,7 +92,7 @@ def compare(ours: Detections, theirs: Detections) -> Agreement:
 def case(image: Path | None = None, weights: Path | None = None) -> Case:
     """Reads the user's files at once, so that a wrong one is refused before any timing."""
     photo = read_photo(image or Path(skimage.data.data_dir, "astronaut.png"))
-    trained = _trained(weights) if weights else None
+    trained = trained_model(weights) if weights else None
 
     def build(device: torch.device) -> Workload:
         pixels = photo.to(device)

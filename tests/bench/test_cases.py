@@ -1,0 +1,86 @@
+"""The cases' builders at small sizes, and the checks that stand before every ratio."""
+
+import pytest
+import torch
+
+from pyops.bench import cases, measure, results
+from pyops.bench.case import FASTEST, OURS, Case, Lazy, Workload, within
+from pyops.bench.cases import mask_rcnn, paste_masks, roi_align
+
+CPU = torch.device("cpu")
+MAP = {"count": 6, "shape": (2, 3, 20, 24), "every_peer": True}
+SMALL = {
+    "roi_align": lambda device: roi_align.one_level(device, "forward", **MAP),
+    "roi_align_backward": lambda device: roi_align.one_level(device, "backward", **MAP),
+    "pyramid": lambda device: roi_align.pyramid(device, count=8, channels=2, size=(320, 480)),
+    "paste": lambda device: paste_masks.paste(device, 0.5, count=3, size=(40, 50), every_peer=True),
+}
+
+
+@pytest.mark.backends("cpu", "cuda")
+@pytest.mark.parametrize("build", SMALL.values(), ids=SMALL)
+def test_every_peer_does_the_same_job(backend, build):
+    workload = build(torch.device(backend.device))
+    with torch.compiler.set_stance("force_eager"):
+        agreements = [workload.compare(workload.ours(), peer()) for peer in workload.peers.values()]
+    assert agreements
+    assert [agreement for agreement in agreements if not agreement.ok] == []
+
+
+def test_names_are_unique():
+    names = [case.name for case in cases.select()]
+    assert len(set(names)) == len(names)
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ok"),
+    [([1, 2.001], True), ([1, 2.1], False), ([1, torch.nan], False), ([[1, 2.0]], False)],
+)
+def test_within(theirs, ok):
+    assert within(1e-3)(torch.tensor([1, 2.0]), torch.tensor(theirs)).ok == ok
+
+
+def test_only_agreeing_peers_get_a_ratio():
+    peers = {
+        "right": lambda: torch.ones(9),
+        "wrong": lambda: torch.zeros(9),
+        "broken": lambda: 1 / 0,
+    }
+    workload = Workload(lambda: torch.ones(9), peers, 36)
+    run = {"device": "cpu", "bytes_per_second": 1e9, "cases": []}
+    results.add(run, Case("ones", "", lambda _: workload, cpu={"wrong": 1, FASTEST: 1e9}), 0)
+    rows = run["cases"][0]["contenders"]
+    assert [name for name in rows if "ratio" in rows[name]] == ["right"]
+    assert rows["right"]["ratio"] == rows["right"]["seconds"] / rows[OURS]["seconds"]
+    assert "ZeroDivisionError" in rows["broken"]["detail"]
+    assert [(t["against"], t["met"]) for t in run["cases"][0]["targets"]] == [(FASTEST, False)]
+    assert not results.all_agree(run)
+
+
+def test_a_lazy_calls_first_run_is_not_measured():
+    sizes = iter([1000])
+    workload = Workload(Lazy(lambda: torch.ones(next(sizes, 10))), {})
+    run = {"device": "cpu", "bytes_per_second": 1e9, "cases": []}
+    results.add(run, Case("lazy", "", lambda _: workload), 0)
+    assert run["cases"][0]["contenders"][OURS]["peak_bytes"] == 40
+
+
+def test_peak_bytes_counts_temporaries_but_not_what_was_freed():
+    def call():
+        torch.empty(1000)
+        return torch.empty(1000) + torch.empty(1000)
+
+    assert measure.with_peak_bytes(call, CPU)[1] == 12000
+
+
+def test_detections_are_compared_in_any_order():
+    found = {
+        "boxes": torch.rand(4, 4) * 100,
+        "labels": torch.tensor([1, 1, 2, 3]),
+        "scores": torch.rand(4),
+        "masks": torch.rand(4, 1, 5, 5),
+    }
+    assert mask_rcnn.compare({name: t.flip(0) for name, t in found.items()}, found).ok
+    assert not mask_rcnn.compare({name: t[:0] for name, t in found.items()}, found).ok
+    for name in found:
+        assert not mask_rcnn.compare({**found, name: found[name] + 1}, found).ok
