@@ -40,7 +40,7 @@ file(GLOB OP_SOURCES CONFIGURE_DEPENDS csrc/*/op.cpp)
 file(GLOB CPU_SOURCES CONFIGURE_DEPENDS csrc/*/cpu*.cpp)
 file(GLOB CUDA_SOURCES CONFIGURE_DEPENDS csrc/*/cuda*.cu)
 
-add_library(ops OBJECT ${OP_SOURCES} csrc/common/torch/call.cpp)
+add_library(ops OBJECT ${OP_SOURCES} csrc/common/torch/call.cpp csrc/common/torch/pixels.cpp)
 target_link_libraries(ops PUBLIC torch)
 
 function(add_op_library name)

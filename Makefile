@@ -21,6 +21,7 @@ install: $(ENVIRONMENT)
 	$(PYTHON) -m pip install --quiet "pip>=25.1"
 	$(PYTHON) -m pip install --quiet --group dev
 	$(PYTHON) -m pip install --quiet --no-build-isolation --editable ".[test]"
+	$(PYTHON) -m pip install --quiet --no-deps mmpose==1.3.2  # Only its decoders, as oracles.
 	touch $@
 
 test: install

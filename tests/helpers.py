@@ -11,6 +11,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 ROOT = Path(__file__).parents[1]
 FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+INTEGERS = tuple(
+    getattr(torch, f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)
+)
 # A 16-bit result is a float32 one rounded once, so it is within half a unit in its last place.
 _TOLERANCE = {torch.float64: 1e-11, torch.float32: 2e-5, torch.float16: 6e-4, torch.bfloat16: 4e-3}
 

@@ -1,18 +1,18 @@
 // What a kernel gets from the op that calls it, free of torch headers.
 #pragma once
 
-#include "common/types.h"
+#include "common/arithmetic.h"
 
 namespace pyops {
 
 // A value that is out of range for what it indexes.
 struct WrongValue {
-  enum Kind : int { kBatchIndex, kLevel };
+  enum Kind : int { kBatchIndex, kLevel, kTarget, kPrediction, kBoxSide };
 
   Kind kind;
   int64_t position;
   double value;
-  int64_t limit;  // Right values are the integers in [0, limit).
+  int64_t limit;  // Where the right values end.
 };
 
 // Holds the first wrong value that a kernel meets. On CUDA it lives in mapped host memory, so that

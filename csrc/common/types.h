@@ -17,6 +17,15 @@
 #define PYOPS_INLINE inline __attribute__((always_inline))
 #endif
 
+// Loops over registers must be unrolled, or their arrays end up in memory.
+#if defined(__CUDA_ARCH__)
+#define PYOPS_UNROLL _Pragma("unroll")
+#elif defined(__CUDACC__)
+#define PYOPS_UNROLL
+#else
+#define PYOPS_UNROLL _Pragma("GCC unroll 16")
+#endif
+
 namespace pyops {
 
 template <class To, class From>
@@ -91,7 +100,24 @@ constexpr A kNaN = std::numeric_limits<A>::quiet_NaN();
 template <class A>
 constexpr A kInfinity = std::numeric_limits<A>::infinity();
 
-enum class DType { Float32, Float64, Float16, BFloat16, Bool, UInt8, Int8, Int16, Int32, Int64 };
+enum class DType {
+  Float32,
+  Float64,
+  Float16,
+  BFloat16,
+  Bool,
+  UInt8,
+  Int8,
+  Int16,
+  Int32,
+  Int64,
+  UInt16,
+  UInt32,
+  UInt64
+};
+
+// The dtype of Acc<T>.
+inline DType acc_dtype(DType dtype) { return dtype == DType::Float64 ? dtype : DType::Float32; }
 
 // Calls f.operator()<T>() with the floating type that `dtype` names.
 template <class F>
@@ -110,6 +136,29 @@ void dispatch_float(DType dtype, F&& f) {
   }
 }
 
+// Returns f(zero), where zero has the integer type that `dtype` names. A bool is read as a byte.
+template <class F>
+PYOPS_INLINE auto dispatch_integer(DType dtype, F&& f) {
+  switch (dtype) {
+    case DType::Int64:
+      return f(int64_t());
+    case DType::Int32:
+      return f(int32_t());
+    case DType::Int16:
+      return f(int16_t());
+    case DType::Int8:
+      return f(int8_t());
+    case DType::UInt64:
+      return f(uint64_t());
+    case DType::UInt32:
+      return f(uint32_t());
+    case DType::UInt16:
+      return f(uint16_t());
+    default:
+      return f(uint8_t());
+  }
+}
+
 // A tensor of up to four dimensions, with strides in elements. `data` is null for an absent one.
 struct View {
   void* data;
@@ -125,26 +174,19 @@ struct View {
   // Reads one element of any dtype. For boxes and indices, where a branch is cheaper than a cast
   // of the whole tensor or one more template parameter.
   template <class R>
-  PYOPS_INLINE R read(int64_t i, int64_t j = 0) const {
+  PYOPS_INLINE R read(int64_t i, int64_t j = 0, int64_t k = 0, int64_t l = 0) const {
     switch (dtype) {
       case DType::Float32:
-        return R(*at<float>(i, j));
+        return R(*at<float>(i, j, k, l));
       case DType::Float64:
-        return R(*at<double>(i, j));
+        return R(*at<double>(i, j, k, l));
       case DType::Float16:
-        return R(*at<Half>(i, j));
+        return R(*at<Half>(i, j, k, l));
       case DType::BFloat16:
-        return R(*at<BFloat16>(i, j));
-      case DType::Int8:
-        return R(*at<int8_t>(i, j));
-      case DType::Int16:
-        return R(*at<int16_t>(i, j));
-      case DType::Int32:
-        return R(*at<int32_t>(i, j));
-      case DType::Int64:
-        return R(*at<int64_t>(i, j));
+        return R(*at<BFloat16>(i, j, k, l));
       default:
-        return R(*at<uint8_t>(i, j));
+        return dispatch_integer(dtype,
+                                [&](auto zero) { return R(*at<decltype(zero)>(i, j, k, l)); });
     }
   }
 };
@@ -189,18 +231,6 @@ PYOPS_INLINE int first_where(Range range, F reached) {
     }
   }
   return range.begin;
-}
-
-// a * b + c. Compilers are told not to contract, so that coordinates round as the peers' do;
-// sums ask for the fused instruction here.
-template <class A>
-  requires std::is_floating_point_v<A>
-PYOPS_INLINE A multiply_add(A a, A b, A c) {
-#if defined(__CUDA_ARCH__) || defined(__FP_FAST_FMA) || defined(__FMA__)
-  return std::fma(a, b, c);
-#else
-  return a * b + c;
-#endif
 }
 
 }  // namespace pyops

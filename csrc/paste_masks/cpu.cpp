@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "common/cpu/parallel.h"
-#include "common/cpu/simd.h"
+#include "common/cpu/vector_math.h"
 #include "paste_masks/math.h"
 
 namespace pyops::paste_masks {
@@ -19,8 +19,7 @@ void blend_rows(const A* __restrict upper, const A* __restrict lower, A fraction
   int x = 0;
   if constexpr (!std::is_same_v<Out, bool>) {
     for (; x + cpu::kLanes<A> <= count; x += cpu::kLanes<A>) {
-      cpu::store(target + x, cpu::multiply_add(cpu::broadcast(fraction), cpu::load(lower + x),
-                                               (1 - fraction) * cpu::load(upper + x)));
+      cpu::store(target + x, blend(cpu::load(upper + x), cpu::load(lower + x), fraction));
     }
   }
   for (; x < count; ++x) target[x] = finish(blend(upper[x], lower[x], fraction));

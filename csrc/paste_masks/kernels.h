@@ -7,9 +7,6 @@ namespace pyops::paste_masks {
 
 enum class Convention { kDetectron2, kTorchvision };
 
-// The most pixels in one image or mask: offsets within either are 32-bit.
-constexpr int64_t kMaxPixels = 1 << 30;
-
 struct Problem {
   View masks;   // [N, h, w]. Forward reads it, at any strides; backward writes it, contiguously.
   View boxes;   // [N, 4]: x1, y1, x2, y2.

@@ -4,25 +4,10 @@
 // pixel. They differ in that function, in the window of pixels sampled, and in > against >=.
 #pragma once
 
+#include "common/arithmetic.h"
 #include "paste_masks/kernels.h"
 
 namespace pyops::paste_masks {
-
-// A position between mask cells `cell` and `cell + 1`, either of which may be outside the mask.
-template <class A>
-struct Sample {
-  int cell;
-  A fraction;
-
-  PYOPS_INLINE A weight_on(int index) const {
-    return index == cell ? 1 - fraction : index == cell + 1 ? fraction : A(0);
-  }
-};
-
-template <class A>
-PYOPS_INLINE A blend(A first, A second, A fraction) {
-  return multiply_add(fraction, second, (1 - fraction) * first);
-}
 
 // One axis of a mask on its image.
 template <class A>

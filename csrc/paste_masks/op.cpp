@@ -7,23 +7,14 @@ namespace {
 // Fills in a Problem's boxes and convention, for `count` masks.
 Problem describe(const Call& call, const Tensor& boxes, int64_t count,
                  const std::string& convention) {
-  call.require(convention == "detectron2" || convention == "torchvision",
-               "convention must be 'detectron2' or 'torchvision', got '", convention, "'");
   call.require(count <= kMaxItems, "there must be at most ", kMaxItems, " masks, got ", count);
   Problem problem{};
   problem.convention =
-      convention == "detectron2" ? Convention::kDetectron2 : Convention::kTorchvision;
+      call.choice<Convention>("convention", convention, {"detectron2", "torchvision"});
   problem.boxes = call.view(boxes, "boxes", 2, "[N, 4]");
   call.require(problem.boxes.size[0] == count && problem.boxes.size[1] == 4,
                "boxes must have shape [", count, ", 4], one per mask, got ", ShapeOf{boxes});
   return problem;
-}
-
-void require_plane(const Call& call, const char* name, int64_t height, int64_t width,
-                   int64_t least) {
-  call.require_sides(name, height, width, least);
-  call.require(height * width <= kMaxPixels, name, " must have at most ", kMaxPixels,
-               " pixels, got ", height, " x ", width);
 }
 
 Tensor paste(const Tensor& masks, const Tensor& boxes, int64_t height, int64_t width,
@@ -31,8 +22,8 @@ Tensor paste(const Tensor& masks, const Tensor& boxes, int64_t height, int64_t w
   Call call("paste_masks", masks);
   const View source = call.view(masks, "masks", 3, "[N, h, w] or [N, 1, h, w]");
   Problem problem = describe(call, boxes, source.size[0], convention);
-  require_plane(call, "masks", source.size[1], source.size[2], 1);
-  require_plane(call, "image_size", height, width, 0);
+  call.require_plane("masks", source.size[1], source.size[2], 1);
+  call.require_plane("image_size", height, width, 0);
   problem.threshold = threshold.value_or(0);
   call.require(is_finite(problem.threshold), "threshold must be finite or None, got ",
                problem.threshold);
@@ -50,8 +41,8 @@ Tensor gradient(const Tensor& grad, const Tensor& boxes, int64_t mask_height, in
   Call call("paste_masks_backward", grad);
   const View images = call.view(grad, "grad", 3, "[N, H, W]");
   Problem problem = describe(call, boxes, images.size[0], convention);
-  require_plane(call, "masks", mask_height, mask_width, 1);
-  require_plane(call, "grad", images.size[1], images.size[2], 0);
+  call.require_plane("masks", mask_height, mask_width, 1);
+  call.require_plane("grad", images.size[1], images.size[2], 0);
 
   const auto masks = call.empty({images.size[0], mask_height, mask_width}, images.dtype);
   problem.masks = masks.view;

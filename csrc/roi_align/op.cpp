@@ -15,8 +15,7 @@ Problem describe(const Call& call, int64_t levels, const Tensor& boxes,
                levels, " levels, got ", scales.size());
   call.require(sampling_ratio <= kMaxSamplingRatio, "sampling_ratio must be at most ",
                kMaxSamplingRatio, ", got ", sampling_ratio);
-  call.require(canonical_scale > 0 && is_finite(canonical_scale),
-               "canonical_scale must be positive and finite, got ", canonical_scale);
+  call.require_positive("canonical_scale", canonical_scale);
   call.require(is_finite(canonical_level), "canonical_level must be finite, got ", canonical_level);
 
   Problem problem{};
@@ -37,8 +36,7 @@ Problem describe(const Call& call, int64_t levels, const Tensor& boxes,
   }
 
   for (int i = 0; i < levels; ++i) {
-    call.require(scales[i] > 0 && is_finite(scales[i]),
-                 "spatial_scale must be positive and finite, got ", scales[i]);
+    call.require_positive("spatial_scale", scales[i]);
     if (i > 0 && !box_levels) {
       call.require(scales[i] <= scales[i - 1], "spatial_scales must be finest first, got ",
                    scales[i - 1], " before ", scales[i]);

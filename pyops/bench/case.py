@@ -63,6 +63,8 @@ class Case:
     #: For a case so small that dispatch dominates: the seconds by which it may trail a peer.
     slack: float | None = None
     is_model: bool = False
+    #: Whether a run that names no cases includes it.
+    is_default: bool = True
 
     def workload(self, device: torch.device) -> Workload:
         torch.manual_seed(0)

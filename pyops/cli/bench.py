@@ -29,6 +29,9 @@ def bench(
         list[str] | None,
         typer.Option(help="Run only the cases whose name contains this. May be repeated."),
     ] = None,
+    everything: Annotated[
+        bool, typer.Option("--all", help="Add the other sizes, layouts and types of each op.")
+    ] = False,
     device: Annotated[
         str | None, typer.Option(help="cpu or cuda. By default, a GPU if there is one.")
     ] = None,
@@ -60,6 +63,7 @@ def bench(
 
         chosen_device = _device(device)
         chosen = cases.select(only, image, weights)
+        chosen = [case for case in chosen if case.is_default or only or everything]
         output.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=output).close()
     if threads:

@@ -2,12 +2,13 @@
 
 from typing import TYPE_CHECKING, Any
 
+from pyops.nn.cross_entropy import CrossEntropyLoss, UpsampleCrossEntropyLoss
 from pyops.nn.roi_align import RoIAlign
 
 if TYPE_CHECKING:
     from pyops.nn.multiscale_roi_align import MultiScaleRoIAlign
 
-__all__ = ["MultiScaleRoIAlign", "RoIAlign"]
+__all__ = ["CrossEntropyLoss", "MultiScaleRoIAlign", "RoIAlign", "UpsampleCrossEntropyLoss"]
 
 
 def __getattr__(name: str) -> Any:

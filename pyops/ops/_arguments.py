@@ -23,6 +23,38 @@ def describe(value: Any) -> str:
     return text if len(text) <= 40 else f"a {type(value).__name__}"
 
 
+def tensor(op: str, name: str, value: Any) -> Tensor:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{op}: {name} must be a tensor, got {describe(value)}")
+    return value
+
+
+def constant(op: str, name: str, value: Any) -> Tensor:
+    """The argument of an op whose results have no gradient."""
+    return tensor(op, name, value).detach()
+
+
+def has_channels_last(value: Tensor) -> bool:
+    """Whether a gradient for `value` should have dimension 1 innermost."""
+    return bool(value.stride(1) == 1) and not value.is_contiguous()
+
+
+def empty(like: Tensor, shape: Sequence[int], channels_last: bool) -> Tensor:
+    """For fake kernels: what C++ allocates for a floating result, in any number of dimensions."""
+    dims = list(range(len(shape)))
+    return torch.empty_permuted(
+        shape,
+        [0, *dims[2:], 1] if channels_last else dims,
+        dtype=like.dtype if like.is_floating_point() else torch.float32,
+        device=like.device,
+    )
+
+
+def sum_dtype(value: Tensor) -> torch.dtype:
+    """The type of coordinates and sums that are computed from `value`."""
+    return torch.promote_types(value.dtype, torch.float32)
+
+
 def _is_integer(value: Any) -> bool:
     if isinstance(value, Tensor):  # Tracing turns sizes into tensors.
         return value.dim() == 0 and not value.is_floating_point()

@@ -92,15 +92,18 @@ def _autograd_functions(operator: Operator) -> tuple[Any, Any]:
         ctx.constants = [None if isinstance(value, Tensor) else value for value in saved]
         if operator._backward and isinstance(output, tuple):
             ctx.mark_non_differentiable(*output[1:])
+            ctx.set_materialize_grads(False)  # Or each would get a tensor of zeros.
 
     def forward(ctx: Any, *inputs: Any) -> Any:
         output = run(*inputs)
         setup_context(ctx, inputs, output)
         return output
 
-    def backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
         if operator._backward is None:
             raise NotImplementedError(f"{operator.name}: second derivatives are not supported")
+        if grad is None:
+            return (None,) * len(ctx.needs_input_grad)
         pairs = zip(ctx.saved_tensors, ctx.constants, strict=True)
         grads = operator._backward(grad, *[a if a is not None else b for a, b in pairs])
         return (None, *grads) if isinstance(grads, list | tuple) else (None, grads)

@@ -6,7 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyops.ops._arguments import Boxes, Size, describe, indexed_boxes, is_channels_last, pair
+from pyops.ops._arguments import (
+    Boxes,
+    Size,
+    describe,
+    empty,
+    has_channels_last,
+    indexed_boxes,
+    is_channels_last,
+    pair,
+)
 from pyops.ops._operator import Operator
 
 
@@ -91,17 +100,8 @@ def multiscale_roi_align(
     )
 
 
-def _empty(like: Tensor, shape: Sequence[int], channels_last: bool) -> Tensor:
-    return torch.empty(
-        shape,
-        dtype=like.dtype if like.is_floating_point() else torch.float32,
-        device=like.device,
-        memory_format=torch.channels_last if channels_last else torch.contiguous_format,
-    )
-
-
 def _fake(input: Tensor, boxes: Tensor, height: int, width: int, *options: Any) -> Tensor:
-    return _empty(input, (boxes.shape[0], input.shape[1], height, width), options[-1])
+    return empty(input, (boxes.shape[0], input.shape[1], height, width), options[-1])
 
 
 def _fake_multiscale(features: list[Tensor], boxes: Tensor, levels: Any, *options: Any) -> Tensor:
@@ -118,7 +118,7 @@ def _fake_backward(
     *options: Any,
 ) -> list[Tensor]:
     return [
-        _empty(grad, (images, grad.shape[1], sides[2 * i], sides[2 * i + 1]), layout)
+        empty(grad, (images, grad.shape[1], sides[2 * i], sides[2 * i + 1]), layout)
         for i, layout in enumerate(channels_last)
     ]
 
@@ -135,7 +135,7 @@ def _save_multiscale(
 ) -> tuple[Any, ...]:
     """The backward operator's arguments. The features themselves are not kept."""
     sides = [side for level in features for side in level.shape[2:]]
-    layouts = [bool(level.stride(1) == 1) and not level.is_contiguous() for level in features]
+    layouts = [has_channels_last(level) for level in features]
     return boxes, levels, features[0].shape[0], sides, layouts, tuple(scales), *options[:-1]
 
 

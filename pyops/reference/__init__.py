@@ -3,7 +3,25 @@
 They compute in the type of their first argument, and expect right arguments and finite boxes.
 """
 
+from pyops.reference.heatmaps import decode_heatmaps, heatmap_peaks, soft_argmax
 from pyops.reference.paste_masks import paste_masks
 from pyops.reference.roi_align import multiscale_roi_align, roi_align
+from pyops.reference.segmentation import (
+    confusion_matrix,
+    cross_entropy,
+    upsample,
+    upsample_cross_entropy,
+)
 
-__all__ = ["multiscale_roi_align", "paste_masks", "roi_align"]
+__all__ = [
+    "confusion_matrix",
+    "cross_entropy",
+    "decode_heatmaps",
+    "heatmap_peaks",
+    "multiscale_roi_align",
+    "paste_masks",
+    "roi_align",
+    "soft_argmax",
+    "upsample",
+    "upsample_cross_entropy",
+]

@@ -5,11 +5,28 @@ import torch
 
 from pyops.bench import cases, measure, results
 from pyops.bench.case import FASTEST, OURS, Case, Lazy, Workload, within
-from pyops.bench.cases import mask_rcnn, paste_masks, roi_align
+from pyops.bench.cases import (
+    confusion_matrix,
+    cross_entropy,
+    heatmaps,
+    mask_rcnn,
+    paste_masks,
+    roi_align,
+)
 
 CPU = torch.device("cpu")
 MAP = {"count": 6, "shape": (2, 3, 20, 24), "every_peer": True}
+LOGITS, POSE = (2, 5, 24, 32), (2, 3, 32, 24)
 SMALL = {
+    "loss": lambda device: cross_entropy.loss(device, LOGITS, 1),
+    "resized_loss": lambda device: cross_entropy.loss(device, LOGITS, 4, dtype=torch.bfloat16),
+    "labels": lambda device: confusion_matrix.counting(device, None, LOGITS),
+    "logits": lambda device: confusion_matrix.counting(device, 4, LOGITS),
+    "argmax": lambda device: confusion_matrix.argmax(device, LOGITS),
+    "decoding": lambda device: heatmaps.decoding(device, POSE),
+    "expectation": lambda device: heatmaps.expectation(device, POSE),
+    "keypoints": lambda device: heatmaps.keypoints(device, 4, 60),
+    "peaks": lambda device: heatmaps.peaks(device, POSE),
     "roi_align": lambda device: roi_align.one_level(device, "forward", **MAP),
     "roi_align_backward": lambda device: roi_align.one_level(device, "backward", **MAP),
     "pyramid": lambda device: roi_align.pyramid(device, count=8, channels=2, size=(320, 480)),

@@ -40,7 +40,57 @@ def _masks_and_boxes():
     return torch.rand(3, 6, 6), random_boxes(3, 21, 35)
 
 
+def _logits_and_labels(size=(9, 20)):
+    """More classes than one group or block holds, and labels at `size`."""
+    labels = torch.randint(19, (2, *size))
+    labels[0, 0, :3] = 255
+    return 3 * torch.randn(2, 19, 9, 20), labels
+
+
+def _weighted(size):
+    return lambda: (*_logits_and_labels(size), torch.rand(19) + 0.5, torch.rand(2, *size))
+
+
+def _loss(function, **options):
+    return lambda input, target, weight=None, pixel_weight=None: function(
+        input, target, weight, pixel_weight=pixel_weight, ignore_index=255, **options
+    )
+
+
+def _heatmaps():
+    return (torch.rand(2, 19, 10, 14) ** 4,)
+
+
+def _constant(function, make):
+    return Sample(function, make, differentiable=False)
+
+
+def _counts(logits, target):
+    return pyops.confusion_matrix(logits, target, 19, ignore_index=255)
+
+
 SAMPLES = {
+    "cross_entropy": Sample(_loss(pyops.cross_entropy), _logits_and_labels),
+    "cross_entropy_unreduced": Sample(
+        _loss(pyops.cross_entropy, reduction="none", label_smoothing=0.1), _weighted((9, 20))
+    ),
+    "upsample_cross_entropy": Sample(
+        _loss(pyops.upsample_cross_entropy, label_smoothing=0.1), _weighted((21, 47))
+    ),
+    "upsample_argmax": _constant(
+        lambda logits: pyops.upsample_argmax(logits, (21, 47)), lambda: _logits_and_labels()[:1]
+    ),
+    "confusion_matrix": _constant(_counts, _logits_and_labels),
+    "confusion_matrix_resized": _constant(_counts, lambda: _logits_and_labels((21, 47))),
+    "confusion_matrix_labels": _constant(
+        lambda logits, target: _counts(logits.argmax(1), target), _logits_and_labels
+    ),
+    "decode_heatmaps": _constant(pyops.decode_heatmaps, _heatmaps),
+    "soft_argmax": Sample(lambda maps: pyops.soft_argmax(maps, 0.25), _heatmaps),
+    "heatmaps_to_keypoints": _constant(
+        pyops.heatmaps_to_keypoints, lambda: (_heatmaps()[0][:, :3], random_boxes(2, 40, 40))
+    ),
+    "heatmap_peaks": _constant(lambda maps: pyops.heatmap_peaks(maps, 7), _heatmaps),
     "roi_align": Sample(
         lambda input, boxes: pyops.roi_align(input, boxes, (3, 2), 0.5, 2), _map_and_boxes
     ),

@@ -180,7 +180,7 @@ def test_wrong_arguments(change, message):
         ({"features": [MAP] * 17}, "features must have at most 16 levels, got 17"),
         ({"spatial_scales": [1]}, "spatial_scales must have one scale for each of the 2 levels"),
         ({"spatial_scales": [0.5, 1]}, "spatial_scales must be finest first"),
-        ({"levels": torch.zeros(3)}, "levels must be uint8, .* got float32"),
+        ({"levels": torch.zeros(3)}, "levels must be of an integer type, got float32"),
         ({"levels": torch.zeros(2).long()}, r"levels must have shape \[3\]"),
         ({"canonical_scale": 0}, "canonical_scale must be positive"),
     ],

@@ -77,7 +77,7 @@ PYOPS_INLINE int64_t for_each_square(const Strip<T>& strip, F square) {
 
 // Copies a strip to blocks[pixel][N]. Lanes past the strip's channels are zero.
 template <int N, class T>
-void pack(const Strip<const T> strip, Acc<T>* blocks) {
+[[gnu::noinline]] void pack(const Strip<const T> strip, Acc<T>* blocks) {
   using A = Acc<T>;
   if (strip.channels < N) std::fill_n(blocks, strip.pixels * N, A(0));
   int64_t done = 0;
@@ -107,7 +107,7 @@ void pack(const Strip<const T> strip, Acc<T>* blocks) {
 
 // Copies blocks[pixel][N] to a strip.
 template <int N, class T>
-void unpack(const Acc<T>* blocks, const Strip<T> strip) {
+[[gnu::noinline]] void unpack(const Acc<T>* blocks, const Strip<T> strip) {
   using A = Acc<T>;
   int64_t done = 0;
   if (strip.channels == N && (strip.channel_stride == 1 || N == 1)) {

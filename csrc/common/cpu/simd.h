@@ -13,10 +13,10 @@
 #pragma GCC diagnostic pop
 #endif
 
-#include "common/types.h"
+#include "common/arithmetic.h"
 
-// Loops over registers must be unrolled, or their arrays end up in memory.
-#define PYOPS_UNROLL _Pragma("GCC unroll 16")
+// Inlines all that a function calls. Vectors that pass through a lambda stay in registers only so.
+#define PYOPS_FLATTEN __attribute__((flatten))
 
 namespace pyops::cpu {
 
@@ -41,7 +41,7 @@ using Vec = typename VectorOf<T, N>::type;
 
 template <class A>
 PYOPS_INLINE Vec<A> broadcast(A value) {
-  return value - Vec<A>{};
+  return splat<Vec<A>>(value);
 }
 
 template <class V>

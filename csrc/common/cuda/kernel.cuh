@@ -84,6 +84,28 @@ __device__ __forceinline__ T warp_max(T value) {
   return warp_reduce(value, [](T a, T b) { return a < b ? b : a; });
 }
 
+// The sum over the block in a fixed order, for thread 0. It takes the start of shared memory.
+constexpr int kBlockSumBytes = kWarp * sizeof(double);
+__device__ __forceinline__ double block_sum(double value) {
+  double* const warps = shared_memory<double>();
+  value = warp_sum(value);
+  __syncthreads();  // The memory may still be in its last use.
+  if (lane_index() == 0) warps[warp_index()] = value;
+  __syncthreads();
+  for (int warp = 1; threadIdx.x == 0 && warp < int(blockDim.x) / kWarp; ++warp)
+    value += warps[warp];
+  return value;
+}
+
+// Calls f(0) to f(count - 1), unrolled to N so that f can index arrays in registers.
+template <int N, class F>
+__device__ __forceinline__ void unrolled(int count, F f) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) {
+    if (i < count) f(i);
+  }
+}
+
 // Records `wrong` unless the latch already holds a value.
 __device__ __forceinline__ void report(Latch* latch, const WrongValue& wrong) {
   if (atomicCAS(&latch->state, int(Latch::kClear), int(Latch::kWriting)) != Latch::kClear) return;

@@ -1,5 +1,7 @@
 #include "common/torch/call.h"
 
+#include <torch/csrc/stable/ops.h>
+
 #include <atomic>
 #include <iomanip>
 
@@ -21,6 +23,8 @@ constexpr DTypeInfo kDTypes[] = {
     {"bool", aoti_torch_dtype_bool, 1},       {"uint8", aoti_torch_dtype_uint8, 1},
     {"int8", aoti_torch_dtype_int8, 1},       {"int16", aoti_torch_dtype_int16, 2},
     {"int32", aoti_torch_dtype_int32, 4},     {"int64", aoti_torch_dtype_int64, 8},
+    {"uint16", aoti_torch_dtype_uint16, 2},   {"uint32", aoti_torch_dtype_uint32, 4},
+    {"uint64", aoti_torch_dtype_uint64, 8},
 };
 
 struct Accepted {
@@ -32,7 +36,9 @@ struct Accepted {
 constexpr Accepted kAccepted[] = {
     {DType::Float32, DType::BFloat16, "float32, float64, float16 or bfloat16"},
     {DType::Float32, DType::UInt8, "float32, float64, float16, bfloat16, uint8 or bool"},
-    {DType::UInt8, DType::Int64, "uint8, int8, int16, int32 or int64"},
+    {DType::UInt8, DType::UInt64, "of an integer type"},
+    {DType::Bool, DType::UInt64, "of an integer type or bool"},
+    {DType::Float32, DType::UInt64, "of a floating or integer type, or bool"},
 };
 
 std::optional<DType> dtype_of(const Tensor& tensor) {
@@ -62,8 +68,9 @@ std::ostream& operator<<(std::ostream& out, DeviceName device) {
 
 View view_of(const Tensor& tensor, DType dtype) {
   View view{tensor.data_ptr(), {1, 1, 1, 1}, {}, dtype};
-  std::ranges::copy(tensor.sizes(), view.size);
-  std::ranges::copy(tensor.strides(), view.stride);
+  const int64_t dims = std::min<int64_t>(tensor.dim(), 4);
+  std::copy_n(tensor.sizes().begin(), dims, view.size);
+  std::copy_n(tensor.strides().begin(), dims, view.stride);
   return view;
 }
 
@@ -84,7 +91,7 @@ const Registration kCheck("check", TORCH_BOX(&check));
 
 std::ostream& operator<<(std::ostream& out, ShapeOf shape) {
   out << '[';
-  for (int64_t i = 0; i < shape.tensor.dim(); ++i) out << (i ? ", " : "") << shape.tensor.size(i);
+  for (size_t i = 0; i < shape.sizes.size(); ++i) out << (i ? ", " : "") << shape.sizes[i];
   return out << ']';
 }
 
@@ -97,10 +104,17 @@ void raise_if_set(const char* op, Latch& latch) {
   state.store(Latch::kClear, std::memory_order_release);
 
   // In the order of WrongValue::Kind.
-  constexpr const char* kSubjects[] = {"the batch index in boxes row", "levels at row"};
+  constexpr const char* kWords[][2] = {
+      {"the batch index in boxes row", "an integer in"},
+      {"levels at row", "an integer in"},
+      {"target at flat index", "ignore_index or in"},
+      {"prediction at flat index", "in"},
+      {"each side of rois row", "in"},
+  };
   std::ostringstream text;
-  text << std::setprecision(15) << op << ": " << kSubjects[wrong.kind] << ' ' << wrong.position
-       << " must be an integer in [0, " << wrong.limit << "), got " << wrong.value;
+  text << std::setprecision(15) << op << ": " << kWords[wrong.kind][0] << ' ' << wrong.position
+       << " must be " << kWords[wrong.kind][1] << " [0, " << wrong.limit
+       << (wrong.kind == WrongValue::kBoxSide ? "]" : ")") << ", got " << wrong.value;
   if (backend::kAsynchronous) text << " (in an earlier call on this device)";
   throw std::invalid_argument(text.str());
 }
@@ -113,18 +127,45 @@ Call::Call(const char* op, const Tensor& first)
   }
 }
 
-View Call::view(const Tensor& tensor, const char* name, int dims, const char* axes,
-                Accept accept) const {
+DType Call::dtype(const Tensor& tensor, const char* name, Accept accept) const {
   const DeviceName device{device_type_of(tensor), tensor.get_device_index()};
   require(device.type == device_type_ && device.index == device_, name, " must be on ",
           DeviceName{device_type_, device_}, " like the first argument, got ", device);
-  require(tensor.dim() == dims, name, " must have shape ", axes, ", got ", ShapeOf{tensor});
   const std::optional<DType> dtype = dtype_of(tensor);
   const Accepted& accepted = kAccepted[int(accept)];
   require(dtype && accepted.first <= *dtype && *dtype <= accepted.last, name, " must be ",
           accepted.names, ", got ",
           dtype ? name_of(*dtype) : torch::headeronly::toString(tensor.scalar_type()));
-  return view_of(tensor, *dtype);
+  return *dtype;
+}
+
+View Call::view(const Tensor& tensor, const char* name, int dims, const char* axes,
+                Accept accept) const {
+  require(tensor.dim() == dims, name, " must have shape ", axes, ", got ", ShapeOf{tensor});
+  return view_of(tensor, dtype(tensor, name, accept));
+}
+
+void Call::require_positive(const char* name, double value) const {
+  require(value > 0 && is_finite(value), name, " must be positive and finite, got ", value);
+}
+
+int Call::index_of(const char* name, const std::string& value,
+                   std::initializer_list<const char*> names) const {
+  const auto found = std::find(names.begin(), names.end(), value);
+  if (found != names.end()) return int(found - names.begin());
+  std::string listed;
+  for (const char* const& known : names) {
+    listed += listed.empty() ? "'" : &known + 1 == names.end() ? " or '" : ", '";
+    listed += std::string(known) + "'";
+  }
+  require(false, name, " must be ", listed, ", got '", value, "'");
+  return 0;
+}
+
+void* Call::saved(const Tensor& tensor, const char* name, const Shape& shape, DType type) const {
+  require(dtype(tensor, name) == type && tensor.sizes().equals(shape) && tensor.is_contiguous(),
+          name, " must be as the forward pass returned it, got shape ", ShapeOf{tensor});
+  return tensor.data_ptr();
 }
 
 void Call::require_sides(const char* name, int64_t height, int64_t width, int64_t least) const {
@@ -133,13 +174,20 @@ void Call::require_sides(const char* name, int64_t height, int64_t width, int64_
           width);
 }
 
+void Call::require_plane(const char* name, int64_t height, int64_t width, int64_t least) const {
+  require_sides(name, height, width, least);
+  require(height * width <= kMaxPixels, name, " must have at most ", kMaxPixels, " pixels, got ",
+          height, " x ", width);
+}
+
 Call::Output Call::empty(const Shape& shape, DType dtype, bool channels_last) const {
   const DTypeInfo& info = kDTypes[int(dtype)];
   double bound = info.bytes;
   for (const int64_t size : shape) bound *= std::max<int64_t>(size, 1);
   if (bound > 0x1p62) out_of_memory(op_, {device_type_, device_}, bound);
 
-  int64_t strides[4], next = 1;
+  Shape strides(shape.size());
+  int64_t next = 1;
   const auto place = [&](size_t dim) {
     strides[dim] = next;
     next *= std::max<int64_t>(shape[dim], 1);
@@ -150,14 +198,19 @@ Call::Output Call::empty(const Shape& shape, DType dtype, bool channels_last) co
   }
 
   AtenTensorHandle handle;
-  if (aoti_torch_empty_strided(shape.size(), shape.data(), strides, info.torch_code(), device_type_,
-                               device_, &handle) != TORCH_SUCCESS) {
+  if (aoti_torch_empty_strided(shape.size(), shape.data(), strides.data(), info.torch_code(),
+                               device_type_, device_, &handle) != TORCH_SUCCESS) {
     out_of_memory(op_, {device_type_, device_}, bound);
   }
   const Tensor tensor(handle);
   const View view = view_of(tensor, dtype);
   backend::prepare(view.data, tensor.numel() * info.bytes);
   return {tensor, view};
+}
+
+Tensor Call::copy(const Tensor& tensor, DType dtype) {
+  Tensor target = scratch_.emplace_back(empty(shape_of(tensor), dtype).tensor);
+  return torch::stable::copy_(target, tensor);
 }
 
 void* Call::allocate(int64_t bytes) {

@@ -19,17 +19,24 @@ using Shape = std::vector<int64_t>;
 
 // The longest side of a map, image or output. Float32 coordinates resolve half a pixel up to here.
 constexpr int64_t kMaxSide = 1 << 22;
+// The most pixels in a plane within which offsets are 32-bit.
+constexpr int64_t kMaxPixels = 1 << 30;
 // The most boxes or masks in a call.
 constexpr int64_t kMaxItems = 1 << 30;
 
 // The dtypes that an argument may have.
-enum class Accept { kFloat, kFloatOrMask, kInteger };
+enum class Accept { kFloat, kFloatOrMask, kInteger, kLabel, kAny };
 
-// Streams as the tensor's shape, such as [2, 3], in an error message.
+// Streams as a shape, such as [2, 3], in an error message.
 struct ShapeOf {
-  const Tensor& tensor;
+  ShapeOf(const Tensor& tensor) : sizes(tensor.sizes()) {}
+  ShapeOf(const Shape& shape) : sizes(shape) {}
+
+  torch::headeronly::IntHeaderOnlyArrayRef sizes;
 };
 std::ostream& operator<<(std::ostream& out, ShapeOf shape);
+
+inline Shape shape_of(const Tensor& tensor) { return tensor.sizes().vec(); }
 
 const char* name_of(DType dtype);
 
@@ -50,18 +57,38 @@ class Call final : public Context {
     throw std::invalid_argument(text.str());
   }
 
+  // Checks a tensor's device and dtype.
+  DType dtype(const Tensor& tensor, const char* name, Accept accept = Accept::kFloat) const;
+
   // Checks a tensor's device, dtype and number of dimensions. `axes` spells its shape for messages.
   View view(const Tensor& tensor, const char* name, int dims, const char* axes,
             Accept accept = Accept::kFloat) const;
 
+  void require_positive(const char* name, double value) const;
   void require_sides(const char* name, int64_t height, int64_t width, int64_t least) const;
+  // The same, for a plane of at most kMaxPixels.
+  void require_plane(const char* name, int64_t height, int64_t width, int64_t least) const;
+
+  // The enumerator that `value` names. `names` are in the enumeration's order.
+  template <class Enum>
+  Enum choice(const char* name, const std::string& value,
+              std::initializer_list<const char*> names) const {
+    return Enum(index_of(name, value, names));
+  }
+
+  // The data of a tensor that forward made for backward. Kernels trust its shape, type and layout,
+  // which are checked, and none of its values.
+  void* saved(const Tensor& tensor, const char* name, const Shape& shape, DType dtype) const;
 
   struct Output {
     Tensor tensor;
-    View view;
+    View view;  // Of the first four dimensions.
   };
   // An uninitialised tensor. With `channels_last`, dimension 1 is the innermost.
   Output empty(const Shape& shape, DType dtype, bool channels_last = false) const;
+
+  // A contiguous copy that lasts as long as the call.
+  Tensor copy(const Tensor& tensor, DType dtype);
 
   // Runs a forward kernel and raises the wrong values that are due: this call's on the CPU, an
   // earlier call's on CUDA.
@@ -74,6 +101,8 @@ class Call final : public Context {
 
  private:
   void* allocate(int64_t bytes) override;
+  int index_of(const char* name, const std::string& value,
+               std::initializer_list<const char*> names) const;
   void open_latch();
   void close_latch();
 

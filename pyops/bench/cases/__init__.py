@@ -4,9 +4,22 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from pyops.bench.case import Case
-from pyops.bench.cases import mask_rcnn, paste_masks, roi_align
+from pyops.bench.cases import (
+    confusion_matrix,
+    cross_entropy,
+    heatmaps,
+    mask_rcnn,
+    paste_masks,
+    roi_align,
+)
 
-OPS = (*roi_align.CASES, *paste_masks.CASES)
+OPS = (
+    *roi_align.CASES,
+    *paste_masks.CASES,
+    *cross_entropy.CASES,
+    *confusion_matrix.CASES,
+    *heatmaps.CASES,
+)
 
 
 def select(

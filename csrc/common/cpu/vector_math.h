@@ -1,0 +1,124 @@
+// Math for vectors, and the steps from a vector to a scalar.
+#pragma once
+
+#include <numbers>
+
+#include "common/cpu/simd.h"
+
+namespace pyops {
+
+template <class V>
+  requires(sizeof(V) == cpu::kVectorBytes)
+struct Math<V> {
+  using Scalar = std::remove_cvref_t<decltype(V()[0])>;
+
+  static PYOPS_INLINE V multiply_add(V a, V b, V c) { return cpu::multiply_add(a, b, c); }
+
+  // 2^n exp(r) with |r| <= ln(2) / 2. What would be subnormal is zero.
+  static PYOPS_INLINE V exp(V x) {
+    // The sum has no bits for a fraction, so its low bits are n plus the exponent's bias.
+    constexpr A kShift = A(Word(3) << (kFraction - 1)) + kBias;
+    const V shifted = multiply_add(x, splat<V>(std::numbers::log2e_v<A>), splat<V>(kShift));
+    const V r = multiply_add(shifted - kShift, splat<V>(-kLn2), x);
+    constexpr auto kTerm = [](int k) {
+      double term = 1;
+      while (k > 1) term /= k--;
+      return term;
+    };
+    const V result = series<kSingle ? 7 : 13, kTerm>(r) * V(Bits(shifted) << kFraction);
+    return x < (1.5f - kBias) * kLn2 ? V{} : result;
+  }
+
+  // e ln(2) + 2 atanh((m - 1) / (m + 1)), where x = 2^e m and m is within a factor sqrt(2) of 1.
+  static PYOPS_INLINE V log(V x) {
+    const Bits e = (Bits(x) - Bits(splat<V>(std::numbers::sqrt2_v<A> / 2))) >> kFraction;
+    const V m = V(Bits(x) - (e << kFraction)), s = (m - 1) / (m + 1);
+    constexpr auto kTerm = [](int k) { return 2.0 / (2 * k + 1); };
+    const V whole = __builtin_convertvector(decltype(x < x)(e), V);
+    const V result =
+        multiply_add(whole, splat<V>(kLn2), s * series<kSingle ? 5 : 11, kTerm>(s * s));
+    return x >= 1 ? result : splat<V>(kNaN<A>);
+  }
+
+ private:
+  using A = Scalar;
+  static constexpr bool kSingle = sizeof(A) == 4;
+  using Word = std::conditional_t<kSingle, uint32_t, uint64_t>;
+  using Bits = cpu::Vec<Word>;
+  static constexpr int kFraction = std::numeric_limits<A>::digits - 1;
+  static constexpr int kBias = std::numeric_limits<A>::max_exponent - 1;
+  static constexpr A kLn2 = std::numbers::ln2_v<A>;
+
+  // The sum of kTerm(k) x^(k - kFirst) for k from kFirst up to kEnd.
+  template <int kEnd, auto kTerm, int kFirst = 0>
+  static PYOPS_INLINE V series(V x) {
+    constexpr A kCoefficient = A(kTerm(kFirst));
+    if constexpr (kFirst + 1 == kEnd) {
+      return splat<V>(kCoefficient);
+    } else {
+      return multiply_add(series<kEnd, kTerm, kFirst + 1>(x), x, splat<V>(kCoefficient));
+    }
+  }
+};
+
+namespace cpu {
+
+// 0, 1, 2 and so on.
+template <class A>
+PYOPS_INLINE Vec<A> lane_numbers() {
+  return []<int... I>(std::integer_sequence<int, I...>) {
+    return Vec<A>{A(I)...};
+  }(std::make_integer_sequence<int, kLanes<A>>{});
+}
+
+// Reads up to a vector of values. The lanes from `count` on get `fill`.
+template <class A>
+PYOPS_INLINE Vec<A> load_up_to(const A* source, int64_t count, A fill) {
+  if (count >= kLanes<A>) return load(source);
+  Vec<A> values = broadcast(fill);
+  for (int i = 0; i < count; ++i) values[i] = source[i];
+  return values;
+}
+
+template <class T>
+PYOPS_INLINE void store_up_to(T* target, int64_t count, Vec<Acc<T>> values) {
+  if (count >= kLanes<Acc<T>>) return store(target, values);
+  for (int i = 0; i < count; ++i) target[i] = T(values[i]);
+}
+
+// Combines the lanes in a fixed order.
+template <int kDistance = 1, class V, class Combine>
+PYOPS_INLINE auto reduce(V values, Combine combine) {
+  if constexpr (kDistance * sizeof(values[0]) == sizeof(V)) {
+    return +values[0];
+  } else {
+    const V partners = shuffle<[](int i) { return i ^ kDistance; }>(values, values);
+    return reduce<2 * kDistance>(combine(values, partners), combine);
+  }
+}
+
+template <class V>
+PYOPS_INLINE auto lane_sum(V values) {
+  return reduce(values, [](V a, V b) { return a + b; });
+}
+
+template <class V>
+PYOPS_INLINE auto lane_max(V values) {
+  return reduce(values, [](V a, V b) { return a < b ? b : a; });
+}
+
+// Whether a comparison held in any lane.
+template <class Mask>
+PYOPS_INLINE bool any(Mask mask) {
+#if defined(__AVX512F__)
+  return _mm512_test_epi32_mask(__m512i(mask), __m512i(mask));
+#elif defined(__AVX2__)
+  return _mm256_movemask_epi8(__m256i(mask));
+#else
+  const auto halves = Vec<uint64_t>(mask);
+  return halves[0] | halves[1];
+#endif
+}
+
+}  // namespace cpu
+}  // namespace pyops

@@ -1,0 +1,153 @@
+// The loss's gradient on the CPU. With forward's statistics each logit needs no other.
+#include "cross_entropy/cpu_pixels.h"
+
+namespace pyops::cross_entropy {
+namespace {
+
+using namespace cpu;
+
+constexpr double kCostPerLogit = 0.3;
+
+template <class T, class A>
+PYOPS_FLATTEN void write_tile(const Problem& problem, const Tile<A>& tile) {
+  const View &logits = problem.logits.values, &result = problem.gradient;
+  const Weighting<A> options(problem);
+  Gradient<Vec<A>> gradients[kTileVectors<A>];
+  read_gradients(problem, tile, gradients);
+
+  const int whole = logits.stride[3] == 1 && result.stride[3] == 1 ? tile.columns / kLanes<A> : 0;
+  for (int c = 0; c < problem.logits.classes() && whole > 0; ++c) {
+    const T* source = logits.at<T>(tile.n, c, 0, tile.x);
+    T* target = result.at<T>(tile.n, c, 0, tile.x);
+    for (int v = 0; v < whole; ++v) {
+      store(target + v * kLanes<A>, gradients[v].at(c, load(source + v * kLanes<A>), options));
+    }
+  }
+  for_each_transposed<T>(logits, tile, whole, [&](int v, Range classes, A* values) {
+    const Gradient<Vec<A>> gradient = gradients[v];
+    for (int i = 0; i < classes.size(); ++i) {
+      A* value = values + i * kLanes<A>;
+      store(value, gradient.at(classes.begin + i, load(value), options));
+    }
+    unpack<kLanes<A>>(values, classes_of<T>(result, tile, v, classes));
+  });
+}
+
+// The transpose of RowPair::stretch for one row: adds `count` classes' vectors to a block's cells.
+template <class A>
+PYOPS_INLINE void shrink(const Sample<A>* columns, const Vec<A>* classes, int count, A* block) {
+  for (int c = 0; c < count; c += kLanes<A>) {
+    Vec<A> square[kLanes<A>];
+    PYOPS_UNROLL
+    for (int i = 0; i < kLanes<A>; ++i) square[i] = c + i < count ? classes[c + i] : Vec<A>{};
+    transpose(square);
+    Vec<A> left{}, right{};
+    PYOPS_UNROLL
+    for (int i = 0; i < kLanes<A>; ++i) {
+      left = multiply_add(broadcast(1 - columns[i].fraction), square[i], left);
+      right = multiply_add(broadcast(columns[i].fraction), square[i], right);
+      if (i + 1 < kLanes<A> && columns[i + 1].cell == columns[i].cell) continue;
+      A* cell = block + columns[i].cell * kBlock + c;
+      store(cell, load(cell) + left);
+      store(cell + kBlock, load(cell + kBlock) + right);
+      left = right = Vec<A>{};
+    }
+  }
+}
+
+// Adds a resized tile's gradient to `sums`, two rows laid out like those of `pair`.
+template <class T, class A>
+PYOPS_FLATTEN void add_tile(const Problem& problem, const RowPair<T>& pair,
+                            const Sample<A>* columns, const Tile<A>& tile, A* const (&sums)[2]) {
+  const Logits& logits = problem.logits;
+  const Weighting<A> options(problem);
+  Gradient<Vec<A>> gradients[kTileVectors<A>];
+  read_gradients(problem, tile, gradients);
+  A fractions[kTileRows];
+  for (int row = 0; row < tile.rows; ++row) {
+    fractions[row] = logits.down<A>().sample(tile.y + row).fraction;
+  }
+
+  const int per_row = tile.vectors_per_row();
+  for (int v = 0; v < per_row; ++v) {
+    const Sample<A>* samples = columns + tile.x + v * kLanes<A>;
+    for (int first = 0; first < logits.classes(); first += kBlock) {
+      const int count = std::min(kBlock, logits.classes() - first);
+      Vec<A> values[2][kBlock], pulled[2][kBlock];
+      pair.stretch(samples, first, values);
+      for (int j = 0; j < count; ++j) pulled[0][j] = pulled[1][j] = Vec<A>{};
+      for (int row = 0; row < tile.rows; ++row) {
+        const Gradient<Vec<A>> gradient = gradients[row * per_row + v];
+        const A fraction = fractions[row];
+        for (int j = 0; j < count; ++j) {
+          const Vec<A> value =
+              gradient.at(first + j, interpolate(values[0][j], values[1][j], fraction), options);
+          pulled[0][j] = multiply_add(broadcast(1 - fraction), value, pulled[0][j]);
+          pulled[1][j] = multiply_add(broadcast(fraction), value, pulled[1][j]);
+        }
+      }
+      const int64_t block = first / kBlock * RowPair<T>::block_size(logits);
+      for (int i = 0; i < 2; ++i) shrink(samples, pulled[i], count, sums[i] + block);
+    }
+  }
+}
+
+// Writes some rows of one image's gradient. The band above them is done again, for its share of
+// the first, so a row's sum is made in the same order however the rows are dealt out.
+template <class T, class A>
+void write_rows(const Problem& problem, const Sample<A>* columns, int64_t n, Range rows,
+                A* memory) {
+  const Logits& logits = problem.logits;
+  const int64_t size = RowPair<T>::row_size(logits);
+  RowPair<T> pair(logits, memory);
+  A* sums[2] = {memory + 2 * size, memory + 3 * size};
+  std::fill_n(sums[1], size, A(0));
+  for (int cell = std::max(rows.begin - 1, 0); cell < rows.end; ++cell) {
+    std::swap(sums[0], sums[1]);
+    std::fill_n(sums[1], size, A(0));
+    for_each_tile<A>(logits, n, logits.down<A>().band(cell), [&](const Tile<A>& tile) {
+      pair.move_to(n, cell);
+      add_tile(problem, pair, columns, tile, sums);
+    });
+    for (int first = 0; first < logits.classes() && rows.contains(cell); first += kBlock) {
+      unpack<kBlock>(sums[0] + first / kBlock * RowPair<T>::block_size(logits),
+                     RowPair<T>::template strip<T>(problem.gradient, n, first, cell));
+    }
+  }
+}
+
+double cost(const Logits& logits) {
+  return logits.pixels() * (1 + logits.classes() * kCostPerLogit);
+}
+
+}  // namespace
+
+void backward(const Problem& problem, Context&) {
+  dispatch_float(problem.gradient.dtype, [&]<class T>() {
+    const FlatTiles<Acc<T>> tiles(problem.gradient);
+    // Long runs keep threads from faulting in the same pages.
+    Tasks(tiles.count(), cost(problem.logits), 512).run([&](int64_t task, int) {
+      write_tile<T>(problem, tiles[task]);
+    });
+  });
+}
+
+void backward_resized(const Problem& problem, Context& context) {
+  dispatch_float(problem.gradient.dtype, [&]<class T>() {
+    using A = Acc<T>;
+    const int64_t images = problem.gradient.size[0], height = problem.gradient.size[2];
+    const int workers = Tasks(images * height, cost(problem.logits)).workers();
+    const int64_t strips = std::max(std::min(ceil_div<int64_t>(workers, images), height),
+                                    std::min(ceil_div<int64_t>(4 * workers, images), height / 16));
+    const Tasks tasks(images * strips, cost(problem.logits));
+    const Sample<A>* columns = sample_columns<A>(problem.logits, context);
+    const PerWorker<A> memory(context, tasks, 4 * RowPair<T>::row_size(problem.logits));
+    tasks.run([&](int64_t task, int worker) {
+      const int64_t strip = task % strips;
+      const Range rows{int(strip * height / strips), int((strip + 1) * height / strips)};
+      write_rows<T>(problem, columns, task / strips, rows, memory[worker]);
+    });
+  });
+}
+
+}  // namespace pyops::cross_entropy

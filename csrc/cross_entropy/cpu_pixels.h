@@ -1,0 +1,64 @@
+// What the CPU kernels read for each pixel of a tile, apart from its logits.
+#pragma once
+
+#include "common/cpu/logits.h"
+#include "cross_entropy/math.h"
+
+namespace pyops::cross_entropy {
+
+template <class A>
+class Targets {
+  using V = cpu::Vec<A>;
+
+ public:
+  Targets(const Problem& problem, const cpu::Tile<A>& tile, Latch* latch)
+      : has_class_weights_(problem.weight), has_pixel_weights_(problem.pixel_weight.data) {
+    const int entries = tile.vectors() * cpu::kLanes<A>;
+    if (tile.read(problem.target, labels_)) {
+      tile.report(latch, problem.target, std::find(labels_, labels_ + entries, kWrong) - labels_);
+    }
+    if (const A* weights = static_cast<const A*>(problem.weight)) {
+      for (int i = 0; i < entries; ++i)
+        class_weights_[i] = labels_[i] < 0 ? 1 : weights[labels_[i]];
+    }
+    if (has_pixel_weights_) tile.read(problem.pixel_weight, pixel_weights_);
+  }
+
+  PYOPS_INLINE V label(int vector) const {
+    using Integers = cpu::Vec<int, cpu::kLanes<A>>;
+    return __builtin_convertvector(cpu::load_bits<Integers>(labels_ + vector * cpu::kLanes<A>), V);
+  }
+
+  PYOPS_INLINE Target<V> operator[](int vector) const {
+    const int i = vector * cpu::kLanes<A>;
+    return {label(vector), has_class_weights_ ? cpu::load(class_weights_ + i) : splat<V>(A(1)),
+            has_pixel_weights_ ? cpu::load(pixel_weights_ + i) : splat<V>(A(1))};
+  }
+
+ private:
+  alignas(64) int labels_[cpu::kTilePixels];
+  alignas(64) A class_weights_[cpu::kTilePixels], pixel_weights_[cpu::kTilePixels];
+  bool has_class_weights_, has_pixel_weights_;
+};
+
+template <class A>
+void read_gradients(const Problem& problem, const cpu::Tile<A>& tile, Gradient<cpu::Vec<A>>* out) {
+  const Targets<A> targets(problem, tile, nullptr);
+  const Weighting<A> options(problem);
+  const Scaling<A> scaling(*problem.totals);
+  const A* largest = static_cast<const A*>(problem.statistics);
+  const A* sum = largest + problem.logits.pixels();
+  const bool reduced = problem.reduction != Reduction::kNone;
+  const auto shared = cpu::broadcast(reduced ? problem.upstream.read<A>(0) : A(0));
+  alignas(64) A upstream[cpu::kTilePixels];
+  if (!reduced) tile.read(problem.upstream, upstream);
+  tile.for_each_vector([&](int v, int64_t y, int64_t x, int count) {
+    const int64_t pixel = problem.logits.flat(tile.n, y, x);
+    out[v] = Gradient<cpu::Vec<A>>::of(targets[v],
+                                       reduced ? shared : cpu::load(upstream + v * cpu::kLanes<A>),
+                                       cpu::load_up_to(largest + pixel, count, A(0)),
+                                       cpu::load_up_to(sum + pixel, count, A(1)), options, scaling);
+  });
+}
+
+}  // namespace pyops::cross_entropy

@@ -1,0 +1,39 @@
+// The cross-entropy kernels' interface.
+#pragma once
+
+#include "common/logits.h"
+
+namespace pyops::cross_entropy {
+
+enum class Reduction { kNone, kSum, kMean, kMeanAll };
+
+// What forward leaves for backward beside the statistics.
+struct Totals {
+  double denominator;
+  double class_weights;  // Their sum.
+};
+
+// The untyped pointers are to contiguous values of Acc<T>, for logits of type T.
+struct Problem {
+  Logits logits;
+  Labels target;
+  const void* weight;  // [C], or null.
+  View pixel_weight;   // Of any dtype, or absent.
+  double smoothing;
+  Reduction reduction;
+  // [2, pixels]: each pixel's largest logit, then its sum of exp(logit - largest). They are kept
+  // apart because at logits of 1e4 their log-sum-exp would have lost three digits.
+  void* statistics;
+  Totals* totals;
+
+  void* loss;  // Forward: one value, or without a reduction one for each pixel.
+
+  View upstream;  // Backward: the loss's gradient for each pixel, at stride 0 if it is reduced.
+  View gradient;  // Backward: contiguous or channels-last.
+};
+
+void forward(const Problem& problem, Context& context);
+void backward(const Problem& problem, Context& context);
+void backward_resized(const Problem& problem, Context& context);
+
+}  // namespace pyops::cross_entropy

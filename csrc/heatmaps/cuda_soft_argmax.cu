@@ -1,0 +1,92 @@
+// Soft-argmax on CUDA. Forward reads each map once, rescaling its sums as the maximum rises.
+#include "heatmaps/cuda_planes.cuh"
+#include "heatmaps/moments.h"
+
+namespace pyops::heatmaps {
+namespace {
+
+using namespace cuda;
+
+template <class A>
+__device__ __forceinline__ void rescale(Moments<A>& moments, A largest, A sharpness) {
+  const A factor = weight_of(moments.largest, largest, sharpness);
+  moments = {largest, moments.sum * factor, moments.x * factor, moments.y * factor};
+}
+
+// Calls f(i, x, y) for the pixels of the run from `first` on.
+template <class A, class F>
+__device__ __forceinline__ void for_coordinates(const View& maps, int first, F f) {
+  const int width = int(maps.size[3]);
+  int y = first / width, x = first - y * width;
+  unrolled<kRun>(kRun, [&](int i) {
+    f(i, A(x), A(y));
+    if (++x == width) x = 0, ++y;
+  });
+}
+
+template <class T>
+__global__ void __launch_bounds__(kMapThreads, 2)
+    write_moments(const __grid_constant__ SoftArgmax problem) {
+  using A = Acc<T>;
+  const A sharpness = A(1 / problem.temperature);
+  reduce_maps<Moments<A>>(
+      problem.maps,
+      [&](int64_t index, int part) {
+        Moments<A> own{std::numeric_limits<A>::lowest(), 0, 0, 0};
+        Plane<T>(problem.maps, index).for_each_run(part, [&](int first, const A(&values)[kRun]) {
+          A largest = own.largest;
+          unrolled<kRun>(kRun, [&](int i) { largest = std::max(largest, values[i]); });
+          rescale(own, largest, sharpness);
+          for_coordinates<A>(problem.maps, first, [&](int i, A x, A y) {
+            const A weight = weight_of(values[i], largest, sharpness);
+            own = {largest, own.sum + weight, multiply_add(weight, x, own.x),
+                   multiply_add(weight, y, own.y)};
+          });
+        });
+        return own;
+      },
+      [&](int64_t index, Moments<A> own) {
+        rescale(own, warp_max(own.largest), sharpness);
+        own = {own.largest, warp_sum(own.sum), warp_sum(own.x), warp_sum(own.y)};
+        if (lane_index() == 0) own.write(problem, index);
+      });
+}
+
+template <class T>
+__global__ void __launch_bounds__(kMapThreads, 2)
+    write_gradient(const __grid_constant__ SoftArgmax problem) {
+  using A = Acc<T>;
+  const Role role(problem.maps);
+  for (int64_t index = int64_t(blockIdx.x) * kMaps + role.map; index < count_maps(problem.maps);
+       index += int64_t(gridDim.x) * kMaps) {
+    const Pull<A> pull(problem, index);
+    const Plane<T> result(problem.gradient, index);
+    const bool has_vectors = result.has_vectors();
+    Plane<T>(problem.maps, index).for_each_run(role.part, [&](int first, const A(&values)[kRun]) {
+      Vector<T, kRun> run;
+      for_coordinates<A>(problem.maps, first,
+                         [&](int i, A x, A y) { run.item[i] = T(pull.at(values[i], x, y)); });
+      if (has_vectors) return store_vector(result.data + first, run);
+      unrolled<kRun>(count_pixels(problem.maps) - first,
+                     [&](int i) { result[first + i] = run.item[i]; });
+    });
+  }
+}
+
+}  // namespace
+
+void soft_argmax(const SoftArgmax& problem, Context& context) {
+  dispatch_float(problem.maps.dtype, [&]<class T>() {
+    launch(context, write_moments<T>, ceil_div(count_maps(problem.maps), kMaps), 1, kMapThreads,
+           kMapThreads * sizeof(Moments<Acc<T>>), problem);
+  });
+}
+
+void soft_argmax_backward(const SoftArgmax& problem, Context& context) {
+  dispatch_float(problem.maps.dtype, [&]<class T>() {
+    launch(context, write_gradient<T>, ceil_div(count_maps(problem.maps), kMaps), 1, kMapThreads, 0,
+           problem);
+  });
+}
+
+}  // namespace pyops::heatmaps

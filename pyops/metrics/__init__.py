@@ -1,0 +1,5 @@
+"""Torchmetrics `Metric`s on pyops' kernels."""
+
+from pyops.metrics.mean_iou import MeanIoU, Scores
+
+__all__ = ["MeanIoU", "Scores"]

@@ -1,0 +1,111 @@
+"""Semantic segmentation scores from one exact confusion matrix."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torchmetrics import Metric
+
+from pyops.ops._arguments import tensor
+from pyops.ops.check import check
+from pyops.ops.confusion_matrix import confusion_counts, iou
+
+
+class Scores(NamedTuple):
+    mean_iou: Tensor
+    mean_dice: Tensor
+    pixel_accuracy: Tensor
+    #: [C] each, and NaN for a class that is absent or ignored.
+    iou: Tensor
+    dice: Tensor
+    #: [C, C] int64, whose rows are targets.
+    matrix: Tensor
+
+
+class MeanIoU(Metric):
+    """Mean intersection over union, over all the pixels seen. `update` never waits for a GPU.
+
+    A class that is in neither the targets nor the predictions is absent: its scores are NaN, and
+    the means leave it out. So is the class `ignore_index`, though predicting it is a miss. A class
+    that is only predicted scores 0. With no pixels at all, the means and the accuracy are 0.
+
+    Args:
+        ignore_index, align_corners: as for `pyops.confusion_matrix`.
+        kwargs: those of `torchmetrics.Metric`.
+    """
+
+    higher_is_better = True
+    is_differentiable = False
+    full_state_update = False
+    plot_lower_bound, plot_upper_bound = 0.0, 1.0
+
+    counts: Tensor
+
+    def __init__(
+        self,
+        num_classes: int,
+        ignore_index: int | None = None,
+        *,
+        align_corners: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(**kwargs)
+        self.num_classes = num_classes
+        self.ignore_index = ignore_index
+        self.align_corners = align_corners
+        # Counting no pixels checks the arguments too.
+        nothing = torch.empty(0, dtype=torch.int64, device="cpu")
+        zeros = self._count(nothing, nothing).to(self.device)
+        self.add_state("counts", zeros, dist_reduce_fx="sum")
+
+    def _count(self, preds: Tensor, target: Tensor) -> Tensor:
+        return confusion_counts(
+            preds, target, self.num_classes, self.ignore_index, self.align_corners
+        )
+
+    def update(self, preds: Tensor, target: Tensor) -> None:
+        """Adds a batch. `preds` is labels, or logits at the target's size or any other."""
+        if tensor("MeanIoU", "preds", preds).device != self.counts.device:
+            raise ValueError(
+                f"MeanIoU: preds must be on {self.counts.device} like the metric, got "
+                f"{preds.device}. Move the metric with .to(device)"
+            )
+        self.counts += self._count(preds, target)
+
+    def forward(self, preds: Tensor, target: Tensor) -> Tensor:
+        """Adds a batch, and returns the mean IoU of that batch alone without waiting for a GPU."""
+        if self.dist_sync_on_step:
+            return super().forward(preds, target)
+        # The base class resets the state for the batch, and would lose it if the update raised.
+        before = self.counts.clone()
+        self.update(preds, target)
+        self._forward_cache = self._scores(self.counts - before).mean_iou
+        return self._forward_cache
+
+    def compute(self) -> Tensor:
+        """The mean IoU."""
+        return self._checked_scores().mean_iou
+
+    def scores(self) -> Scores:
+        """Everything that the matrix gives. As for `compute`, every rank must call it."""
+        with self.sync_context(dist_sync_fn=self.dist_sync_fn, should_sync=self.sync_on_compute):
+            return self._checked_scores()
+
+    def _checked_scores(self) -> Scores:
+        if skipped := int(self.counts[-1]):
+            check(self.counts.device)  # Names the value, on the rank that met it.
+            raise ValueError(
+                f"MeanIoU: labels must be in [0, {self.num_classes}), or in the target "
+                f"ignore_index, got {skipped} pixels that were not, on this rank or another"
+            )
+        return self._scores(self.counts)
+
+    def _scores(self, counts: Tensor) -> Scores:
+        matrix = counts[:-1].view(self.num_classes, self.num_classes).clone()
+        overlap = iou(matrix)
+        if self.ignore_index is not None and 0 <= self.ignore_index < self.num_classes:
+            overlap[self.ignore_index].fill_(torch.nan)
+        dice = 2 * overlap / (1 + overlap)
+        accuracy = (matrix.diagonal().sum().double() / matrix.sum()).float()
+        means = [value.nan_to_num() for value in (overlap.nanmean(), dice.nanmean(), accuracy)]
+        return Scores(means[0], means[1], means[2], overlap, dice, matrix)

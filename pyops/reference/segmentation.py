@@ -1,0 +1,62 @@
+"""The pixel loss and the confusion matrix through torch's own ops."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def cross_entropy(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+    pixel_weight: Tensor | None = None,
+) -> Tensor:
+    target = target.long()
+    losses = F.cross_entropy(
+        input,
+        target,
+        weight,
+        ignore_index=ignore_index,
+        reduction="none",
+        label_smoothing=label_smoothing,
+    )
+    counted = target != ignore_index
+    shares = counted.to(input.dtype) if weight is None else weight[target * counted] * counted
+    if pixel_weight is not None:
+        losses, shares = losses * pixel_weight, shares * pixel_weight
+    if reduction == "none":
+        return losses
+    total = {"sum": 1, "mean": shares.sum(), "mean_all": target.numel()}[reduction]
+    return losses.sum() / total if total else losses.sum() * 0
+
+
+def upsample(input: Tensor, size: tuple[int, ...], align_corners: bool = False) -> Tensor:
+    return F.interpolate(input, size, mode="bilinear", align_corners=align_corners)
+
+
+def upsample_cross_entropy(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    *,
+    align_corners: bool = False,
+    **options: Any,
+) -> Tensor:
+    return cross_entropy(
+        upsample(input, target.shape[1:], align_corners), target, weight, **options
+    )
+
+
+def confusion_matrix(
+    prediction: Tensor, target: Tensor, num_classes: int, *, ignore_index: int | None = None
+) -> Tensor:
+    """`prediction` is labels."""
+    pairs = target.long() * num_classes + prediction.long()
+    pairs = pairs.flatten() if ignore_index is None else pairs[target.long() != ignore_index]
+    return torch.bincount(pairs, minlength=num_classes**2).view(num_classes, num_classes)
