@@ -11,10 +11,11 @@ using namespace cpu;
 constexpr double kCostPerLogit = 0.12, kCostPerLabel = 0.7;
 
 template <class A, class Read>
-PYOPS_INLINE void pick_classes(const Tile<A>& tile, Read read, int* classes) {
+PYOPS_INLINE void pick_classes(const Tile<A>& tile, Read read, int* classes, Prefetcher next = {}) {
   Best<Vec<A>> best[kTileVectors<A>];
   for (int v = 0; v < tile.vectors(); ++v) best[v] = {broadcast(-kInfinity<A>), Vec<A>{}};
   read([&](int v, int first, auto count, auto logit) {
+    next.step();
     Best<Vec<A>> own = best[v];
     PYOPS_UNROLL
     for (int j = 0; j < kGroup; ++j) {
@@ -142,7 +143,7 @@ void count(const Problem& problem, Context& context) {
     const Counter counter(problem, context, sweep.tasks());
     sweep.run(context, [&](int64_t, int worker, const Tile<A>& tile, auto read) PYOPS_FLATTEN {
       alignas(64) int predicted[kTilePixels];
-      pick_classes(tile, read, predicted);
+      pick_classes(tile, read, predicted, tile.next_labels(problem.target.values));
       counter.add(tile, predicted, false, worker);
     });
     counter.finish();

@@ -7,6 +7,8 @@ namespace {
 using namespace cpu;
 
 constexpr double kCostPerLogit = 0.3;
+constexpr int kClassesAhead = 2;
+constexpr int kStreamedBytes = 32 << 20;
 
 template <class T, class A>
 PYOPS_FLATTEN void write_tile(const Problem& problem, const Tile<A>& tile) {
@@ -16,20 +18,36 @@ PYOPS_FLATTEN void write_tile(const Problem& problem, const Tile<A>& tile) {
   read_gradients(problem, tile, gradients);
 
   const int whole = logits.stride[3] == 1 && result.stride[3] == 1 ? tile.columns / kLanes<A> : 0;
-  for (int c = 0; c < problem.logits.classes() && whole > 0; ++c) {
+  const int classes = problem.logits.classes();
+  const int64_t pixels = problem.logits.pixels();
+  Prefetcher next = tile.next_labels(problem.target.values);
+  const A* const statistics =  // The next tile's.
+      static_cast<const A*>(problem.statistics) + problem.logits.flat(tile.n, 0, tile.x + tile.columns);
+  const bool streams = pixels * classes >= kStreamedBytes / int(sizeof(T));
+  for (int c = 0; c < classes && whole > 0; ++c) {
     const T* source = logits.at<T>(tile.n, c, 0, tile.x);
     T* target = result.at<T>(tile.n, c, 0, tile.x);
-    for (int v = 0; v < whole; ++v) {
-      store(target + v * kLanes<A>, gradients[v].at(c, load(source + v * kLanes<A>), options));
+    const int later = (c + kClassesAhead) % classes;
+    const int64_t ahead = (later - c) * logits.stride[1] + (later <= c ? tile.columns : 0);
+    for (int v = 0; v < whole; ++v, source += kLanes<A>, target += kLanes<A>) {
+      prefetch(source, ahead);
+      next.step();
+      if (c == 1) {
+        prefetch(statistics, v * kLanes<A>);
+        prefetch(statistics, v * kLanes<A> + pixels);
+      }
+      const Vec<A> value = gradients[v].at(c, load(source), options);
+      streams ? stream(target, value) : store(target, value);
     }
   }
-  for_each_transposed<T>(logits, tile, whole, [&](int v, Range classes, A* values) {
+  if (streams) finish_streams();
+  for_each_transposed<T>(logits, tile, whole, [&](int v, Range run, A* values) {
     const Gradient<Vec<A>> gradient = gradients[v];
-    for (int i = 0; i < classes.size(); ++i) {
+    for (int i = 0; i < run.size(); ++i) {
       A* value = values + i * kLanes<A>;
-      store(value, gradient.at(classes.begin + i, load(value), options));
+      store(value, gradient.at(run.begin + i, load(value), options));
     }
-    unpack<kLanes<A>>(values, classes_of<T>(result, tile, v, classes));
+    unpack<kLanes<A>>(values, classes_of<T>(result, tile, v, run));
   });
 }
 

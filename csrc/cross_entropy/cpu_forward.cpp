@@ -16,7 +16,9 @@ PYOPS_INLINE void add_tile(const Problem& problem, const cpu::Tile<A>& tile, Rea
   const Targets<A> targets(problem, tile, latch);
   Softmax<V> softmax[cpu::kTileVectors<A>];
   for (int v = 0; v < tile.vectors(); ++v) softmax[v].start();
+  cpu::Prefetcher next = tile.next_labels(problem.target.values);
   read([&](int v, int first, auto count, auto logit) {
+    next.step();
     softmax[v].add(first, count, logit, targets.label(v), options);
   });
 

@@ -37,6 +37,15 @@ struct Tile {
     }
   }
 
+  // For the labels of the next flat tile, in a step for each vector.
+  Prefetcher next_labels(const View& map) const {
+    return dispatch_integer(map.dtype, [&]<class T>(T) {
+      const int64_t count = std::min<int64_t>(map.size[3] - x - columns, columns);
+      if (rows > 1 || map.stride[3] != 1) return Prefetcher();
+      return Prefetcher(map.at<T>(n, 0, y, x + columns), count * sizeof(T), vectors());
+    });
+  }
+
   // Sets the tile's entries of `out` to convert(value in `map`), and the padding to `fill`.
   template <class T, class Out, class Convert>
   PYOPS_INLINE void gather(const View& map, Out* __restrict out, Out fill, Convert convert) const {
@@ -116,7 +125,12 @@ PYOPS_INLINE void for_each_transposed(const View& map, const Tile<A>& tile, int 
   for (int v = begin; v < tile.vectors(); ++v) {
     for (int first = 0; first < classes; first += kRun) {
       const Range run{first, std::min(first + kRun, classes)};
-      pack<kLanes<A>>(classes_of<const T>(map, tile, v, run), values);
+      const Strip<const T> strip = classes_of<const T>(map, tile, v, run);
+      // The same share of the vector after next, in the order of its addresses if it is dense.
+      for (int i = 0; i < run.size() * kLanes<A> && map.stride[1] == 1; i += 64 / sizeof(T)) {
+        prefetch(strip.data - first, (2 * map.stride[3] + first) * kLanes<A> + i);
+      }
+      pack<kLanes<A>>(strip, values);
       f(v, run, values);
     }
   }
@@ -247,7 +261,13 @@ class Sweep {
     const int whole = map.stride[3] == 1 ? tile.columns / kLanes<A> : 0;
     for_each_group({0, logits_.classes()}, [&](int first, auto count) {
       const T* source = map.at<T>(tile.n, first, 0, tile.x);
+      // The processor's own prefetcher never gets going on runs this short. This asks for the next
+      // group, which after the last is the next tile's first.
+      const int later = logits_.classes() - first - kGroup;
+      const int64_t ahead = later > 0 ? kGroup * step : tile.columns - first * step;
+      const int rows = std::min(later > 0 ? later : logits_.classes(), kGroup);
       for (int v = 0; v < whole; ++v, source += kLanes<A>) {
+        for (int j = 0; j < rows; ++j) prefetch(source, ahead + j * step);
         f(v, first, count, [&](int j) { return load(source + j * step); });
       }
     });

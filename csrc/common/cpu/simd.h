@@ -133,6 +133,33 @@ PYOPS_INLINE void store(T* target, Vec<Acc<T>> value) {
   }
 }
 
+// The same, bypassing the caches where that is possible, for results too large to stay in them.
+// A thread must call `finish_streams` before another reads what it wrote.
+template <class T>
+PYOPS_INLINE void stream(T* target, Vec<Acc<T>> value) {
+  if constexpr (std::is_floating_point_v<T>) {
+    [[maybe_unused]] const bool aligned = reinterpret_cast<uintptr_t>(target) % kVectorBytes == 0;
+#if defined(__AVX512F__)
+    if (aligned) return _mm512_stream_si512(reinterpret_cast<__m512i*>(target), __m512i(value));
+#elif defined(__AVX2__)
+    if (aligned) return _mm256_stream_si256(reinterpret_cast<__m256i*>(target), __m256i(value));
+#endif
+  }
+  store(target, value);
+}
+
+PYOPS_INLINE void finish_streams() {
+#ifdef __AVX2__
+  _mm_sfence();
+#endif
+}
+
+// Asks for the cache line `elements` after `base`, which need not exist.
+template <class T>
+PYOPS_INLINE void prefetch(const T* base, int64_t elements) {
+  __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(base) + uintptr_t(elements) * sizeof(T)), 0, 2);
+}
+
 // Lane i of the result is lane kPick(i) of a and b laid end to end.
 template <auto kPick, class V>
 PYOPS_INLINE V shuffle(V a, V b) {
