@@ -23,6 +23,11 @@ PYOPS_INLINE V splat(A value) {
   return value - V{};
 }
 
+#ifdef __CUDACC__
+// Inlined for every logit that a thread holds, it would double the build time and spill registers.
+__device__ __noinline__ inline double exp_out_of_line(double x) { return std::exp(x); }
+#endif
+
 // The functions through which arithmetic is written once, for a scalar and for a CPU's vector.
 // common/cpu/vector_math.h has the vectors' version.
 template <class V>
@@ -35,8 +40,10 @@ struct Math {
   static PYOPS_INLINE V exp(V x) {
 #ifdef __CUDA_ARCH__
     if constexpr (sizeof(V) == 4) return __expf(x);
-#endif
+    return exp_out_of_line(x);
+#else
     return std::exp(x);
+#endif
   }
 
   // For x >= 1. For 0 and NaN the result is not finite.

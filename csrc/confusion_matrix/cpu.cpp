@@ -29,15 +29,19 @@ PYOPS_INLINE void pick_classes(const Tile<A>& tile, Read read, int* classes, Pre
   }
 }
 
-// Counts in tables of each worker's own, or straight into a matrix too large to copy.
+// Counts in tables of each worker's own. With more bins than pixels it lists the pixels' bins
+// instead.
 class Counter {
  public:
   Counter(const Problem& problem, Context& context, const Tasks& tasks)
       : problem_(problem), latch_(context.latch), workers_(tasks.workers()) {
     const View& map = problem.target.values;
-    const int64_t share = map.size[0] * map.size[2] * map.size[3] / workers_;
+    const int64_t pixels = map.size[0] * map.size[2] * map.size[3];
     std::fill_n(problem.counts, problem.bins(), 0);
-    if (problem.bins() > share) return;
+    if (problem.bins() > pixels / workers_) {
+      list_ = context.scratch<int>(pixels);
+      return;
+    }
     // An increment waits for the last one of its bin, so neighbours count in different copies.
     copies_ = problem.bins() <= kMostCopiedBins ? kCopies : 1;
     table_size_ = ceil_div(int64_t(problem.bins() + 1) * copies_, 8) * 8;
@@ -48,7 +52,7 @@ class Counter {
   // `predicted` has the tile's entries, as `Labels::classify` gives them.
   template <class A>
   [[gnu::noinline]] void add(const Tile<A>& tile, const int* predicted, bool any_wrong,
-                             int worker) const {
+                             int worker) {
     const Problem problem = problem_;
     const int entries = tile.vectors() * kLanes<A>;
     alignas(64) int truth[kTilePixels], bins[kTilePixels + kCopies];
@@ -63,7 +67,14 @@ class Counter {
 
     if (copies_ == kCopies) {
       int64_t* const table = table_of(worker);
+      // Without logits to sweep, this is the only work behind which the next labels can arrive.
+      const bool has_logits = problem.logits.classes() > 0;
+      Prefetcher next[2];
+      if (!has_logits)
+        next[0] = tile.next_labels(problem.target.values),
+        next[1] = tile.next_labels(problem.prediction.values);
       for (int i = 0; i < entries; i += kCopies) {
+        if (i % kLanes<A> == 0) next[0].step(), next[1].step();
         PYOPS_UNROLL
         for (int copy = 0; copy < kCopies; ++copy) ++table[bins[i + copy] * kCopies + copy];
       }
@@ -71,16 +82,13 @@ class Counter {
       int64_t* const table = table_of(worker);
       for (int i = 0; i < entries; ++i) ++table[bins[i]];
     } else {
-      for (int begin = 0, end; begin < entries; begin = end) {
-        for (end = begin + 1; end < entries && bins[end] == bins[begin];) ++end;
-        if (bins[begin] == kIgnored) continue;
-        std::atomic_ref(problem.counts[bins[begin]])
-            .fetch_add(end - begin, std::memory_order_relaxed);
-      }
+      int* const end = std::remove(bins, bins + entries, kIgnored);
+      std::copy(bins, end, list_ + listed_.fetch_add(end - bins, std::memory_order_relaxed));
     }
   }
 
   void finish() const {
+    std::for_each_n(list_, listed_.load(), [&](int bin) { ++problem_.counts[bin]; });
     for (int worker = 0; worker < workers_; ++worker) {
       for (int copy = 0; copy < copies_; ++copy) {
         const int64_t* table = table_of(worker) + copy;
@@ -103,13 +111,15 @@ class Counter {
   int workers_, copies_ = 0;
   int64_t table_size_ = 0;
   int64_t* tables_ = nullptr;
+  int* list_ = nullptr;
+  std::atomic<int64_t> listed_ = 0;
 };
 
 void count_labels(const Problem& problem, Context& context) {
   const View& map = problem.target.values;
   const FlatTiles<float> tiles(map);
   const Tasks tasks(tiles.count(), map.size[0] * map.size[3] * kCostPerLabel, 64);
-  const Counter counter(problem, context, tasks);
+  Counter counter(problem, context, tasks);
   tasks.run([&](int64_t task, int worker) {
     alignas(64) int predicted[kTilePixels];
     const Tile<float> tile = tiles[task];
@@ -140,7 +150,7 @@ void count(const Problem& problem, Context& context) {
   dispatch_float(problem.logits.values.dtype, [&]<class T>() {
     using A = Acc<T>;
     const Sweep<T> sweep(problem.logits, kCostPerLogit);
-    const Counter counter(problem, context, sweep.tasks());
+    Counter counter(problem, context, sweep.tasks());
     sweep.run(context, [&](int64_t, int worker, const Tile<A>& tile, auto read) PYOPS_FLATTEN {
       alignas(64) int predicted[kTilePixels];
       pick_classes(tile, read, predicted, tile.next_labels(problem.target.values));

@@ -22,7 +22,8 @@ PYOPS_FLATTEN void write_tile(const Problem& problem, const Tile<A>& tile) {
   const int64_t pixels = problem.logits.pixels();
   Prefetcher next = tile.next_labels(problem.target.values);
   const A* const statistics =  // The next tile's.
-      static_cast<const A*>(problem.statistics) + problem.logits.flat(tile.n, 0, tile.x + tile.columns);
+      static_cast<const A*>(problem.statistics) +
+      problem.logits.flat(tile.n, 0, tile.x + tile.columns);
   const bool streams = pixels * classes >= kStreamedBytes / int(sizeof(T));
   for (int c = 0; c < classes && whole > 0; ++c) {
     const T* source = logits.at<T>(tile.n, c, 0, tile.x);

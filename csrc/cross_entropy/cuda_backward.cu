@@ -8,7 +8,7 @@ namespace {
 using namespace cuda;
 
 template <class T>
-__global__ void __launch_bounds__(kSweepThreads, sizeof(T) == 8 ? 2 : 4)
+__global__ void __launch_bounds__(kSweepThreads, sizeof(T) == 8 ? 2 : 3)
     write_flat(const __grid_constant__ Problem problem) {
   using A = Acc<T>;
   const Weighting<A> options(problem);

@@ -19,7 +19,7 @@ struct Params {
 };
 
 template <class Pixels>
-__global__ void __launch_bounds__(kSweepThreads, sizeof(typename Pixels::A) == 8 ? 2 : 4)
+__global__ void __launch_bounds__(kSweepThreads, sizeof(typename Pixels::A) == 8 ? 2 : 3)
     sweep(const __grid_constant__ Params params) {
   using A = typename Pixels::A;
   const Problem& problem = params.problem;

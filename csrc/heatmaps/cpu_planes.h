@@ -21,7 +21,11 @@ struct PlaneCopy {
 
   void read(A* planes) const {
     for_each_run([&](T* source, int64_t offset, int length) {
-      for (int i = 0; i < length; i += kLanes) {
+      int i = 0;
+      for (; is_one_row() && i + kLanes <= length; i += kLanes) {
+        cpu::store(planes + offset + i, cpu::load(source + i));
+      }
+      for (; i < length; i += kLanes) {
         const int pixels = std::min(kLanes, length - i);
         alignas(64) A square[kLanes * kLanes];
         cpu::pack<kLanes>(strip<const T>(source, i, pixels), square);
@@ -35,7 +39,11 @@ struct PlaneCopy {
 
   void write(const A* planes) const {
     for_each_run([&](T* target, int64_t offset, int length) {
-      for (int i = 0; i < length; i += kLanes) {
+      int i = 0;
+      for (; is_one_row() && i + kLanes <= length; i += kLanes) {
+        cpu::store(target + i, cpu::load(planes + offset + i));
+      }
+      for (; i < length; i += kLanes) {
         const int pixels = std::min(kLanes, length - i);
         alignas(64) A square[kLanes * kLanes];
         for (int j = 0; j < count; ++j) {
@@ -49,6 +57,7 @@ struct PlaneCopy {
 
  private:
   int64_t size() const { return count_pixels(maps); }
+  bool is_one_row() const { return count == 1 && maps.stride[3] == 1; }
 
   // Pixels stand where a strip has channels, so that packing it puts pixels on the lanes.
   template <class U>

@@ -99,9 +99,10 @@ template <int N, class T>
     });
   }
   for (; done < strip.pixels; ++done) {
-    for (int c = 0; c < strip.channels; ++c) {
-      blocks[done * N + c] = A(strip.data[c * strip.channel_stride + done * strip.pixel_stride]);
-    }
+    const T* source = strip.data + done * strip.pixel_stride;
+    PYOPS_UNROLL
+    for (int c = 0; c < strip.channels; ++c)
+      blocks[done * N + c] = A(source[c * strip.channel_stride]);
   }
 }
 

@@ -122,16 +122,24 @@ PYOPS_INLINE void for_each_transposed(const View& map, const Tile<A>& tile, int 
   constexpr int kRun = 16 * kBlock;
   alignas(64) A values[kRun * kLanes<A>];
   const int classes = int(map.size[1]);
-  for (int v = begin; v < tile.vectors(); ++v) {
+  // Few classes are copied one value at a time. A vector's load would stall on those stores, so
+  // several vectors are copied before the first is used.
+  const int batch = classes < kLanes<A> ? kRun / kLanes<A> : 1;
+  for (int from = begin; from < tile.vectors(); from += batch) {
+    const int to = std::min(from + batch, tile.vectors());
     for (int first = 0; first < classes; first += kRun) {
       const Range run{first, std::min(first + kRun, classes)};
-      const Strip<const T> strip = classes_of<const T>(map, tile, v, run);
-      // The same share of the vector after next, in the order of its addresses if it is dense.
-      for (int i = 0; i < run.size() * kLanes<A> && map.stride[1] == 1; i += 64 / sizeof(T)) {
-        prefetch(strip.data - first, (2 * map.stride[3] + first) * kLanes<A> + i);
+      const int size = run.size() * kLanes<A>;
+      for (int v = from; v < to; ++v) {
+        const Strip<const T> strip = classes_of<const T>(map, tile, v, run);
+        // The same share of the vector after next, in the order of its addresses if it is dense.
+        const bool has_next = map.stride[1] == 1 && tile.x + (v + 2) * kLanes<A> < map.size[3];
+        for (int i = 0; i < size && has_next; i += 64 / sizeof(T)) {
+          prefetch(strip.data - first, (2 * map.stride[3] + first) * kLanes<A> + i);
+        }
+        pack<kLanes<A>>(strip, values + (v - from) * size);
       }
-      pack<kLanes<A>>(strip, values);
-      f(v, run, values);
+      for (int v = from; v < to; ++v) f(v, run, values + (v - from) * size);
     }
   }
 }

@@ -157,7 +157,8 @@ PYOPS_INLINE void finish_streams() {
 // Asks for the cache line `elements` after `base`, which need not exist.
 template <class T>
 PYOPS_INLINE void prefetch(const T* base, int64_t elements) {
-  __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(base) + uintptr_t(elements) * sizeof(T)), 0, 2);
+  __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(base) + uintptr_t(elements) * sizeof(T)), 0,
+                     2);
 }
 
 // Lane i of the result is lane kPick(i) of a and b laid end to end.

@@ -76,13 +76,23 @@ template <class A>
 PYOPS_INLINE Vec<A> load_up_to(const A* source, int64_t count, A fill) {
   if (count >= kLanes<A>) return load(source);
   Vec<A> values = broadcast(fill);
+#ifdef __AVX512F__
+  const __mmask16 words = (1u << count * (sizeof(A) / 4)) - 1;
+  return Vec<A>(_mm512_mask_loadu_epi32(__m512i(values), words, source));
+#else
   for (int i = 0; i < count; ++i) values[i] = source[i];
   return values;
+#endif
 }
 
 template <class T>
 PYOPS_INLINE void store_up_to(T* target, int64_t count, Vec<Acc<T>> values) {
   if (count >= kLanes<Acc<T>>) return store(target, values);
+#ifdef __AVX512F__
+  if constexpr (std::is_floating_point_v<T>) {
+    return _mm512_mask_storeu_epi32(target, (1u << count * (sizeof(T) / 4)) - 1, __m512i(values));
+  }
+#endif
   for (int i = 0; i < count; ++i) target[i] = T(values[i]);
 }
 

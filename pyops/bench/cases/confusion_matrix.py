@@ -25,15 +25,19 @@ def _same_counts(ours: Tensor, theirs: Tensor) -> Agreement:
 
 
 def counting(
-    device: torch.device, stride: int | None, shape: tuple[int, int, int, int] = _inputs.STREET
+    device: torch.device,
+    stride: int | None,
+    shape: tuple[int, int, int, int] = _inputs.STREET,
+    ignores: bool = True,
 ) -> Workload:
     """From logits at 1 / `stride` of the target's size, or from labels."""
-    target = _inputs.labels(shape).to(device)
+    target = _inputs.labels(shape, 0.05 * ignores).to(device)
+    ignore_index = _inputs.IGNORED if ignores else None
     if stride is None:
         prediction = _inputs.labels(shape, ignored=0).to(device)
     else:
         prediction = _inputs.logits(shape, stride).to(device)
-    options = {"num_classes": shape[1], "ignore_index": _inputs.IGNORED}
+    options = {"num_classes": shape[1], "ignore_index": ignore_index}
 
     def with_argmax(count: Callable[..., Tensor]) -> Tensor:
         if stride is None:
@@ -50,9 +54,7 @@ def counting(
             with_argmax, partial(multiclass_confusion_matrix, validate_args=False)
         )
     peers["plain torch"] = partial(with_argmax, reference.confusion_matrix)
-    ours = partial(
-        pyops.confusion_matrix, prediction, target, shape[1], ignore_index=_inputs.IGNORED
-    )
+    ours = partial(pyops.confusion_matrix, prediction, target, shape[1], ignore_index=ignore_index)
     return Workload(ours, peers, prediction.nbytes + target.nbytes, _same_counts)
 
 
@@ -69,7 +71,7 @@ def argmax(device: torch.device, shape: tuple[int, int, int, int] = _inputs.STRE
 CASES = (
     Case(
         "confusion_matrix",
-        "4x512x1024 int64 labels, 19 classes",
+        "4x512x1024 int64 labels, 19 classes, 5% ignored",
         partial(counting, stride=None),
         cpu={_METRICS: 10},
         cuda={_METRICS: 5},
@@ -80,6 +82,14 @@ CASES = (
         partial(counting, stride=1),
         cpu={_METRICS: 25},
         cuda={FLOOR: 0.8},
+    ),
+    Case(
+        "confusion_matrix/no_ignore_index",
+        "from labels, where the peers have no pixels to mask out",
+        partial(counting, stride=None, ignores=False),
+        cpu={_METRICS: 10, FASTEST: 2},
+        cuda={_METRICS: 5},
+        is_default=False,
     ),
     Case(
         "confusion_matrix/low_resolution",
