@@ -4,34 +4,46 @@ from importlib import import_module
 from typing import Any
 
 from pyops import nn
+from pyops.coco import to_coco
 from pyops.ops.check import check
 from pyops.ops.confusion_matrix import confusion_matrix, iou, upsample_argmax
 from pyops.ops.cross_entropy import cross_entropy, upsample_cross_entropy
 from pyops.ops.heatmaps import decode_heatmaps, heatmap_peaks, heatmaps_to_keypoints, soft_argmax
 from pyops.ops.keypoints import keypoints_to_heatmap, keypoints_to_image, render_heatmaps
+from pyops.ops.mask_iou import mask_iou
+from pyops.ops.nms import batched_nms, nms
 from pyops.ops.paste_masks import paste_masks
+from pyops.ops.rle import encode_rle, paste_masks_rle
 from pyops.ops.roi_align import multiscale_roi_align, roi_align
+from pyops.ops.roi_pool import roi_pool
 from pyops.patching import patch, unpatch
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "batched_nms",
     "check",
     "confusion_matrix",
     "cross_entropy",
     "decode_heatmaps",
+    "encode_rle",
     "heatmap_peaks",
     "heatmaps_to_keypoints",
     "iou",
     "keypoints_to_heatmap",
     "keypoints_to_image",
+    "mask_iou",
     "multiscale_roi_align",
+    "nms",
     "nn",
     "paste_masks",
+    "paste_masks_rle",
     "patch",
     "render_heatmaps",
     "roi_align",
+    "roi_pool",
     "soft_argmax",
+    "to_coco",
     "unpatch",
     "upsample_argmax",
     "upsample_cross_entropy",
@@ -39,6 +51,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name == "metrics":  # Only on demand, because it imports torchmetrics.
-        return import_module("pyops.metrics")
+    if name in ("cupy", "metrics"):  # Only on demand, because they import CuPy and torchmetrics.
+        return import_module(f"pyops.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

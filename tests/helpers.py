@@ -4,8 +4,10 @@ import contextlib
 import datetime
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
+import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -127,3 +129,33 @@ class Recorder(TorchDispatchMode):
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         self.calls.append((operator, args))
         return operator(*args, **(kwargs or {}))
+
+
+def export_to_onnx(model, arguments, axes, folder, dynamo=False):
+    """The (domain, type) of each node, and a function that runs the file in ONNX Runtime.
+
+    `axes` has the dynamic axes of each input by name.
+    """
+    onnx, runtime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
+    if dynamo:
+        pytest.importorskip("onnxscript")
+        shapes = [dict.fromkeys(own, torch.export.Dim.DYNAMIC) for own in axes.values()]
+    options = {"dynamic_shapes": shapes} if dynamo else {"dynamic_axes": axes}
+    path = folder / "model.onnx"
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(
+            model,
+            arguments,
+            path,
+            input_names=list(axes),
+            opset_version=18,
+            dynamo=dynamo,
+            **options,
+        )
+    session = runtime.InferenceSession(path, providers=["CPUExecutionProvider"])
+
+    def run(*tensors):
+        feed = {name: tensor.numpy() for name, tensor in zip(axes, tensors, strict=True)}
+        return [torch.from_numpy(array) for array in session.run(None, feed)]
+
+    return {(node.domain, node.op_type) for node in onnx.load(path).graph.node}, run

@@ -2,6 +2,7 @@
 // bicubically to its box. Lanes are rows of the resized map, which is never stored.
 #pragma once
 
+#include "common/boxes.h"
 #include "heatmaps/kernels.h"
 
 namespace pyops::heatmaps {
@@ -82,11 +83,10 @@ struct Roi {
  private:
   template <class B>
   PYOPS_INLINE void read(const View& rois, int64_t n) {
-    const B x1 = rois.read<B>(n, 0), y1 = rois.read<B>(n, 1);
-    const B x2 = rois.read<B>(n, 2), y2 = rois.read<B>(n, 3);
-    const bool finite = is_finite(x1) && is_finite(y1) && is_finite(x2) && is_finite(y2);
-    const B w = finite ? std::max(x2 - x1, B(1)) : kNaN<B>, h = std::max(y2 - y1, B(1));
-    left = A(x1), top = A(y1), width = A(w), height = A(h);
+    const auto box = Box<B>::read(rois, n);
+    const B w = box.finite() ? std::max(box.x2 - box.x1, B(1)) : kNaN<B>;
+    const B h = std::max(box.y2 - box.y1, B(1));
+    left = A(box.x1), top = A(box.y1), width = A(w), height = A(h);
     if (w <= kMaxBoxSide && h <= kMaxBoxSide) columns = int(std::ceil(w)), rows = int(std::ceil(h));
   }
 };

@@ -1,29 +1,14 @@
-// Mask paste on the CPU. Each output byte is written once. Inside a box, the two mask rows round
-// the current pixel row are kept stretched to the box's width, so a pixel costs one vector blend.
+// Mask paste on the CPU. Each output byte is written once.
 #include <vector>
 
 #include "common/cpu/parallel.h"
-#include "common/cpu/vector_math.h"
-#include "paste_masks/math.h"
+#include "paste_masks/cpu_rows.h"
 
 namespace pyops::paste_masks {
 namespace {
 
 // About two huge pages, so that threads seldom fault in the same one.
 constexpr int64_t kStripBytes = 4 << 20;
-
-// Written so that the compiler vectorises it for every output type.
-template <class Out, class A>
-void blend_rows(const A* __restrict upper, const A* __restrict lower, A fraction,
-                const Finish<Out, A> finish, int count, Out* __restrict target) {
-  int x = 0;
-  if constexpr (!std::is_same_v<Out, bool>) {
-    for (; x + cpu::kLanes<A> <= count; x += cpu::kLanes<A>) {
-      cpu::store(target + x, blend(cpu::load(upper + x), cpu::load(lower + x), fraction));
-    }
-  }
-  for (; x < count; ++x) target[x] = finish(blend(upper[x], lower[x], fraction));
-}
 
 // Writes `rows` of image n. `samples` and `stretched` have room for one and two image rows.
 template <class In, class Out, class A>
@@ -38,28 +23,12 @@ void paste_strip(const Problem& problem, int64_t n, Range rows, Sample<A>* sampl
   };
 
   const Range inside = rows.intersect(placement.y.window), columns = placement.x.window;
-  const int count = inside.empty() ? 0 : columns.size();
-  for (int x = 0; x < count; ++x) samples[x] = placement.x.sample(columns.begin + x);
-  const auto stretch = [&, masks = problem.masks](int row, A* __restrict target) {
-    for (int x = 0; x < count; ++x) target[x] = row_value<In>(masks, n, row, samples[x]);
-  };
-
-  A *upper = stretched, *lower = stretched + width;
-  int held = std::numeric_limits<int>::min();  // The mask row in `upper`.
+  if (inside.empty()) return fill(rows.begin * width, rows.end * width);
+  RowMaker<In> maker(problem, n, placement, samples, stretched);
   int64_t written = rows.begin * width;
   for (int y = inside.begin; y < inside.end; ++y) {
-    const Sample<A> sample = placement.y.sample(y);
-    if (sample.cell != held) {
-      if (sample.cell == held + 1) {
-        std::swap(upper, lower);
-      } else {
-        stretch(sample.cell, upper);
-      }
-      stretch(sample.cell + 1, lower);
-      held = sample.cell;
-    }
     fill(written, y * width + columns.begin);
-    blend_rows(upper, lower, sample.fraction, finish, count, image + y * width + columns.begin);
+    maker.write(y, finish, image + y * width + columns.begin);
     written = y * width + columns.end;
   }
   fill(written, rows.end * width);

@@ -4,7 +4,7 @@
 // pixel. They differ in that function, in the window of pixels sampled, and in > against >=.
 #pragma once
 
-#include "common/arithmetic.h"
+#include "common/boxes.h"
 #include "paste_masks/kernels.h"
 
 namespace pyops::paste_masks {
@@ -68,13 +68,13 @@ struct Placement {
 
 template <class A, class B>
 PYOPS_INLINE Placement<A> place_as(const Problem& problem, int64_t n) {
-  const B x1 = problem.boxes.read<B>(n, 0), y1 = problem.boxes.read<B>(n, 1);
-  const B x2 = problem.boxes.read<B>(n, 2), y2 = problem.boxes.read<B>(n, 3);
-  if (!(is_finite(x1) && is_finite(y1) && is_finite(x2) && is_finite(y2))) return {};
-  Placement<A> placement{
-      place_axis<A>(problem, y1, y2, int(problem.masks.size[1]), int(problem.images.size[1])),
-      place_axis<A>(problem, x1, x2, int(problem.masks.size[2]), int(problem.images.size[2])),
-      true};
+  const auto box = Box<B>::read(problem.boxes, n);
+  if (!box.finite()) return {};
+  Placement<A> placement{place_axis<A>(problem, box.y1, box.y2, int(problem.masks.size[1]),
+                                       int(problem.images.size[1])),
+                         place_axis<A>(problem, box.x1, box.x2, int(problem.masks.size[2]),
+                                       int(problem.images.size[2])),
+                         true};
   if (placement.y.window.empty() || placement.x.window.empty()) {
     placement.y.window = placement.x.window = {0, 0};
   }

@@ -1,36 +1,15 @@
-#include "common/torch/call.h"
-#include "paste_masks/kernels.h"
+#include "paste_masks/arguments.h"
 
 namespace pyops::paste_masks {
 namespace {
 
-// Fills in a Problem's boxes and convention, for `count` masks.
-Problem describe(const Call& call, const Tensor& boxes, int64_t count,
-                 const std::string& convention) {
-  call.require(count <= kMaxItems, "there must be at most ", kMaxItems, " masks, got ", count);
-  Problem problem{};
-  problem.convention =
-      call.choice<Convention>("convention", convention, {"detectron2", "torchvision"});
-  problem.boxes = call.view(boxes, "boxes", 2, "[N, 4]");
-  call.require(problem.boxes.size[0] == count && problem.boxes.size[1] == 4,
-               "boxes must have shape [", count, ", 4], one per mask, got ", ShapeOf{boxes});
-  return problem;
-}
-
 Tensor paste(const Tensor& masks, const Tensor& boxes, int64_t height, int64_t width,
              std::optional<double> threshold, const std::string& convention) {
   Call call("paste_masks", masks);
-  const View source = call.view(masks, "masks", 3, "[N, h, w] or [N, 1, h, w]");
-  Problem problem = describe(call, boxes, source.size[0], convention);
-  call.require_plane("masks", source.size[1], source.size[2], 1);
+  Problem problem = describe_forward(call, masks, boxes, threshold.value_or(0), convention);
   call.require_plane("image_size", height, width, 0);
-  problem.threshold = threshold.value_or(0);
-  call.require(is_finite(problem.threshold), "threshold must be finite or None, got ",
-               problem.threshold);
-
-  const auto images =
-      call.empty({source.size[0], height, width}, threshold ? DType::Bool : source.dtype);
-  problem.masks = source;
+  const auto images = call.empty({problem.masks.size[0], height, width},
+                                 threshold ? DType::Bool : problem.masks.dtype);
   problem.images = images.view;
   if (images.tensor.numel() > 0) forward(problem, call);
   return images.tensor;

@@ -1,11 +1,18 @@
 // pyops._native: what is not a tensor. It does not link to torch.
+#include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
 #include <string>
+#include <variant>
 #include <vector>
 
+#include "python/rle.h"
+
 namespace {
+
+namespace py = pybind11;
+namespace rle = pyops::rle;
 
 // The instruction sets that this build has and this processor runs, best first. Each check lists
 // the flags that CMakeLists.txt compiles that library with.
@@ -23,10 +30,58 @@ std::vector<std::string> instruction_sets() {
   return names;
 }
 
+// `found` is what an edge op returned for `count` masks, all of which had room.
+std::vector<py::bytes> rle_strings(const py::array_t<int, py::array::c_style>& found, size_t count,
+                                   int64_t pixels) {
+  const std::span all(found.data(), found.size());
+  if (count > all.size() / 2) throw py::value_error("rle_strings: too few spans");
+  const auto edges = all.subspan(2 * count);
+  std::vector<py::bytes> strings;
+  for (size_t n = 0; n < count; ++n) {
+    const size_t start = unsigned(all[2 * n]), size = unsigned(all[2 * n + 1]);
+    if (start + size > edges.size())
+      throw py::value_error("the masks changed while they were being encoded");
+    strings.emplace_back(rle::encode(edges.subspan(start, size), pixels));
+  }
+  return strings;
+}
+
+// A string, or the list of lengths in which COCO stores crowds.
+using Counts = std::variant<std::string, std::vector<int64_t>>;
+
+std::vector<rle::Intervals> read_masks(const std::vector<Counts>& masks, int64_t pixels,
+                                       const std::string& name) {
+  std::vector<rle::Intervals> result;
+  for (const Counts& counts : masks) {
+    const auto runs = counts.index() == 0 ? rle::decode(std::get<0>(counts)) : std::get<1>(counts);
+    auto mask = runs ? rle::Intervals::of(*runs, pixels) : std::nullopt;
+    if (!mask) {
+      throw py::value_error("mask_iou: the counts of " + name + "[" +
+                            std::to_string(result.size()) + "] must be runs of " +
+                            std::to_string(pixels) + " pixels in all, and are not");
+    }
+    result.push_back(std::move(*mask));
+  }
+  return result;
+}
+
+py::array_t<float> rle_iou(const std::vector<Counts>& a, const std::vector<Counts>& b,
+                           int64_t pixels) {
+  py::array_t<float> result({a.size(), b.size()});
+  float* out = result.mutable_data();
+  const auto rows = read_masks(a, pixels, "a"), columns = read_masks(b, pixels, "b");
+  for (const rle::Intervals& row : rows) {
+    for (const rle::Intervals& column : columns) *out++ = row.iou(column);
+  }
+  return result;
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_native, module) {
   module.def("instruction_sets", instruction_sets);
+  module.def("rle_strings", rle_strings);
+  module.def("rle_iou", rle_iou);
   module.attr("compiler") = PYOPS_COMPILER;
   module.attr("cuda_version") = PYOPS_CUDA_VERSION;
   module.attr("cuda_architectures") = PYOPS_CUDA_ARCHITECTURES;

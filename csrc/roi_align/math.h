@@ -6,6 +6,7 @@
 // kernel adds in the order written above, so the result does not depend on the layout.
 #pragma once
 
+#include "common/boxes.h"
 #include "roi_align/kernels.h"
 
 namespace pyops::roi_align {
@@ -126,27 +127,25 @@ PYOPS_INLINE Region<A> locate(const Problem& problem, int k, Report report) {
   Region<A> region{};
   region.level = -1;
 
-  const double image = problem.boxes.read<double>(k, 0);
-  if (!(image >= 0 && image < double(problem.images()) && image == std::floor(image))) {
-    report(WrongValue{WrongValue::kBatchIndex, k, image, problem.images()});
-    return region;
-  }
+  const int image = batch_index(problem.boxes, k, problem.images(), report);
+  if (image < 0) return region;
   const double given = problem.box_levels.data ? problem.box_levels.read<double>(k) : 0;
   if (given < 0 || given >= problem.levels) {
     report(WrongValue{WrongValue::kLevel, k, given, problem.levels});
     return region;
   }
-  const A x1 = problem.boxes.read<A>(k, 1), y1 = problem.boxes.read<A>(k, 2);
-  const A x2 = problem.boxes.read<A>(k, 3), y2 = problem.boxes.read<A>(k, 4);
-  if (!(is_finite(x1) && is_finite(y1) && is_finite(x2) && is_finite(y2))) return region;
+  const auto box = Box<A>::read(problem.boxes, k, 1);
+  if (!box.finite()) return region;
 
-  region.image = int(image);
+  region.image = image;
   region.level = problem.box_levels.data || problem.levels == 1
                      ? int(given)
-                     : level_for_area(problem, (x2 - x1) * (y2 - y1));
+                     : level_for_area(problem, box.area());
   const Level& level = problem.level[region.level];
-  region.y = Axis<A>(y1, y2, problem.bins_y(), A(level.scale), int(level.map.size[2]), problem);
-  region.x = Axis<A>(x1, x2, problem.bins_x(), A(level.scale), int(level.map.size[3]), problem);
+  region.y =
+      Axis<A>(box.y1, box.y2, problem.bins_y(), A(level.scale), int(level.map.size[2]), problem);
+  region.x =
+      Axis<A>(box.x1, box.x2, problem.bins_x(), A(level.scale), int(level.map.size[3]), problem);
   return region;
 }
 

@@ -25,10 +25,8 @@ Problem describe(const Call& call, int64_t levels, const Tensor& boxes,
   problem.canonical_scale = canonical_scale;
   problem.canonical_level = canonical_level;
 
-  problem.boxes = call.view(boxes, "boxes", 2, "[K, 5]");
+  problem.boxes = call.boxes(boxes, "boxes", 5);
   const int64_t count = problem.boxes.size[0];
-  call.require(problem.boxes.size[1] == 5, "boxes must have shape [K, 5], got ", ShapeOf{boxes});
-  call.require(count <= kMaxItems, "boxes must have at most ", kMaxItems, " rows, got ", count);
   if (box_levels) {
     problem.box_levels = call.view(*box_levels, "levels", 1, "[K]", Accept::kInteger);
     call.require(problem.box_levels.size[0] == count, "levels must have shape [", count,

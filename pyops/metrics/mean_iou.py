@@ -40,6 +40,7 @@ class MeanIoU(Metric):
     plot_lower_bound, plot_upper_bound = 0.0, 1.0
 
     counts: Tensor
+    _forward_cache: Any
 
     def __init__(
         self,

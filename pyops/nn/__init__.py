@@ -3,12 +3,20 @@
 from typing import TYPE_CHECKING, Any
 
 from pyops.nn.cross_entropy import CrossEntropyLoss, UpsampleCrossEntropyLoss
-from pyops.nn.roi_align import RoIAlign
+from pyops.nn.roi_align import MMCVRoIAlign, RoIAlign
+from pyops.nn.roi_pool import RoIPool
 
 if TYPE_CHECKING:
     from pyops.nn.multiscale_roi_align import MultiScaleRoIAlign
 
-__all__ = ["CrossEntropyLoss", "MultiScaleRoIAlign", "RoIAlign", "UpsampleCrossEntropyLoss"]
+__all__ = [
+    "CrossEntropyLoss",
+    "MMCVRoIAlign",
+    "MultiScaleRoIAlign",
+    "RoIAlign",
+    "RoIPool",
+    "UpsampleCrossEntropyLoss",
+]
 
 
 def __getattr__(name: str) -> Any:

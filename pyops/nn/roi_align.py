@@ -1,6 +1,6 @@
 from torch import Tensor, nn
 
-from pyops.ops._arguments import Boxes, Size
+from pyops.ops._arguments import Boxes, Size, pair
 from pyops.ops.roi_align import roi_align
 
 
@@ -26,3 +26,21 @@ class RoIAlign(nn.Module):
             f"output_size={self.output_size}, spatial_scale={self.spatial_scale}, "
             f"sampling_ratio={self.sampling_ratio}, aligned={self.aligned}"
         )
+
+
+class MMCVRoIAlign(RoIAlign):
+    """`RoIAlign` with the constructor of `mmcv.ops.RoIAlign`, for mmdetection's configs."""
+
+    def __init__(
+        self,
+        output_size: Size,
+        spatial_scale: float = 1.0,
+        sampling_ratio: int = 0,
+        pool_mode: str = "avg",
+        aligned: bool = True,
+        use_torchvision: bool = False,  # It only chooses between kernels that agree.
+    ) -> None:
+        if pool_mode != "avg":
+            raise ValueError(f"MMCVRoIAlign: pool_mode must be 'avg', got {pool_mode!r}")
+        bins = pair("MMCVRoIAlign", "output_size", output_size)
+        super().__init__(bins, float(spatial_scale), int(sampling_ratio), aligned)

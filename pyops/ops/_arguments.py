@@ -34,6 +34,11 @@ def constant(op: str, name: str, value: Any) -> Tensor:
     return tensor(op, name, value).detach()
 
 
+def planes(op: str, name: str, masks: Any) -> Tensor:
+    """[N, H, W] masks from those or from [N, 1, H, W]."""
+    return masks.squeeze(1) if tensor(op, name, masks).dim() == 4 and masks.shape[1] == 1 else masks
+
+
 def has_channels_last(value: Tensor) -> bool:
     """Whether a gradient for `value` should have dimension 1 innermost."""
     return bool(value.stride(1) == 1) and not value.is_contiguous()

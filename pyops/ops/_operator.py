@@ -30,8 +30,9 @@ class Operator:
         *,
         save: Callable[..., tuple[Any, ...]] | None = None,
         backward: Callable[..., Any] | None = None,
+        tags: tuple[torch.Tag, ...] = (),
     ) -> None:
-        self.name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
+        self.name = _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
         self.overload = getattr(torch.ops.pyops, self.name).default
         self._save, self._backward = save, backward
         self._returns_list = schema.endswith("[]")

@@ -5,7 +5,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from pyops.ops._arguments import Size, pair
+from pyops.ops._arguments import Size, pair, planes
 from pyops.ops._operator import Operator
 
 Convention = Literal["detectron2", "torchvision"]
@@ -33,8 +33,7 @@ def paste_masks(
     Returns:
         [N, H, W]: bool, or of `masks`' type without a threshold.
     """
-    if isinstance(masks, Tensor) and masks.dim() == 4 and masks.shape[1] == 1:
-        masks = masks.squeeze(1)
+    masks = planes("paste_masks", "masks", masks)
     height, width = pair("paste_masks", "image_size", image_size)
     return _paste_masks(masks, boxes, height, width, threshold, convention)
 

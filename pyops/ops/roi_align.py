@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pyops.ops import _onnx
 from pyops.ops._arguments import (
     Boxes,
     Size,
@@ -46,10 +47,13 @@ def roi_align(
         [K, C, height, width], of `input`'s type, or float32 for masks.
     """
     op = "roi_align"
+    boxes, bins = indexed_boxes(op, boxes, input), pair(op, "output_size", output_size)
+    if _onnx.is_exporting():
+        return _onnx.roi_align(input, boxes, bins, spatial_scale, sampling_ratio, aligned)
     return _roi_align(
         input,
-        indexed_boxes(op, boxes, input),
-        *pair(op, "output_size", output_size),
+        boxes,
+        *bins,
         spatial_scale,
         sampling_ratio,
         aligned,
@@ -86,11 +90,18 @@ def multiscale_roi_align(
         raise TypeError(
             f"{op}: features must be a list of one or more tensors, got {describe(features)}"
         )
+    boxes, bins = indexed_boxes(op, boxes, features[0]), pair(op, "output_size", output_size)
+    if _onnx.is_exporting():
+        if levels is None:
+            levels = _onnx.levels(boxes, spatial_scales, canonical_scale, canonical_level)
+        return _onnx.multiscale_roi_align(
+            features, boxes, levels, bins, spatial_scales, sampling_ratio, aligned
+        )
     return _multiscale_roi_align(
         list(features),
-        indexed_boxes(op, boxes, features[0]),
+        boxes,
         levels,
-        *pair(op, "output_size", output_size),
+        *bins,
         spatial_scales,
         sampling_ratio,
         aligned,

@@ -1,9 +1,7 @@
 """Swapping pyops' ops into one model instance, and back."""
 
-import sys
-from collections.abc import Iterator
 from importlib import import_module
-from typing import Literal
+from typing import Any, Literal, get_args
 
 from torch import nn
 
@@ -12,53 +10,67 @@ from pyops.patching.report import Entry, Report
 
 __all__ = ["Entry", "Report", "patch", "unpatch"]
 
-# Each has an adapter of its name in this package. A model can only hold a library's modules if the
-# library is imported already, so no adapter is imported before that.
-_LIBRARIES = ("torchvision",)
+Masks = Literal["float", "bool", "rle"]
+Logits = Literal["full", "low_res", "low_res_always"]
+
+# Each has an adapter of its name in this package, which is imported once a model is found to hold
+# one of that library's classes.
+_LIBRARIES = ("torchvision", "transformers", "detectron2")
 
 
-def _modules(function: str, model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"{function}: model must be a torch.nn.Module, got {type(model).__name__}")
-    return model.named_modules()
+def _libraries_of(part: Any) -> set[str]:
+    return {base.__module__.partition(".")[0] for base in type(part).__mro__}
 
 
-def patch(model: nn.Module, *, masks: Literal["float", "bool"] = "float") -> Report:
+def _parts(function: str, model: Any) -> list[tuple[str, Any]]:
+    if isinstance(model, nn.Module):
+        return [(path or "(model)", module) for path, module in model.named_modules()]
+    if "transformers" in _libraries_of(model):
+        return [("(processor)", model)]
+    raise TypeError(
+        f"{function}: model must be a torch.nn.Module or a transformers image processor, "
+        f"got {type(model).__name__}"
+    )
+
+
+def patch(model: Any, *, masks: Masks = "float", logits: Logits = "full") -> Report:
     """Makes `model` use pyops' ops, in place. Other models and the libraries are left as they are.
 
-    The model keeps its `state_dict` keys and its outputs, and can still be pickled and copied.
-    Patching again replaces the options.
+    The model keeps its `state_dict` keys and by default its outputs, and can still be pickled and
+    copied. Patching again replaces the options.
 
     Args:
-        masks: "bool" makes a Mask R-CNN return `masks > 0.5` without ever holding the floats.
+        model: a module, or one of transformers' image processors.
+        masks: "bool" makes torchvision's Mask R-CNN return `masks > 0.5` without ever holding the
+            floats, and "rle" a list of their COCO RLE without any full-size mask.
+        logits: "low_res" makes torchvision's segmenters, in training mode, return logits at the
+            size that they are computed at, for `upsample_cross_entropy`. "low_res_always" does so
+            in eval mode too, for `MeanIoU` and `upsample_argmax`.
 
     Returns:
         A printable report of what was swapped, and of what was not and why.
     """
-    if masks not in ("float", "bool"):
-        raise ValueError(f"patch: masks must be 'float' or 'bool', got {masks!r}")
-    modules = list(_modules("patch", model))
-    options = {"masks": masks}
-    adapters = [import_module(f"{__name__}.{name}") for name in _LIBRARIES if name in sys.modules]
+    for name, value, kind in ("masks", masks, Masks), ("logits", logits, Logits):
+        if value not in get_args(kind):
+            raise ValueError(f"patch: {name} must be one of {get_args(kind)}, got {value!r}")
+    parts = _parts("patch", model)
     unpatch(model)
 
     entries = []
-    for path, module in modules:
-        for adapter in adapters:
-            for candidate in adapter.SWAPS:
-                if isinstance(module, candidate.target) and candidate.is_used(model, module):
-                    obstacle = swap.apply(
-                        module, candidate, candidate.settings(model, module, options)
-                    )
-                    entries.append(Entry(path or "(model)", candidate.what, obstacle))
+    for path, part in parts:
+        place = swap.Place(part, model, {"masks": masks, "logits": logits})
+        for library in sorted(_libraries_of(part).intersection(_LIBRARIES)):
+            for candidate in import_module(f"{__name__}.{library}").SWAPS:
+                if candidate.owner(type(part)) and candidate.is_used(place):
+                    entries.append(Entry(path, candidate.what, swap.apply(candidate, place)))
     return Report(tuple(entries))
 
 
-def unpatch(model: nn.Module) -> Report:
+def unpatch(model: Any) -> Report:
     """Undoes `patch`, in place, and reports what was restored."""
     entries = [
-        Entry(path or "(model)", undone.what)
-        for path, module in _modules("unpatch", model)
-        for undone in swap.undo(module)
+        Entry(path, undone.what)
+        for path, part in _parts("unpatch", model)
+        for undone in swap.undo(part)
     ]
     return Report(tuple(entries), verb="restored")

@@ -1,7 +1,7 @@
-"""The one mechanism behind every swap: giving a module a subclass of its own class.
+"""The one mechanism behind every swap: giving an object a subclass of its own class.
 
 Unlike a bound method stored on the instance, a class survives `copy.deepcopy` and DataParallel's
-replication, and the module keeps its parameters, hooks and attributes.
+replication, and a module keeps its parameters, hooks and attributes.
 """
 
 import functools
@@ -10,9 +10,20 @@ from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
 
-from torch import nn
-
+from pyops.ops import _onnx
 from pyops.patching.rebind import is_stock
+
+Method = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Place:
+    """An object that a swap applies to."""
+
+    part: Any
+    #: What `patch` was called on, and with.
+    model: Any
+    options: Mapping[str, Any]
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,35 +33,64 @@ class Swap:
     #: "<adapter>:<name>". Pickled models store it, so it must never change.
     key: str
     what: str
-    target: type
-    method: str
-    replacement: Callable[..., Any]
-    #: From (model, module), whether the replacement has anything to do.
-    is_used: Callable[[nn.Module, Any], bool] = lambda model, module: True
-    #: From (model, module, patch's options), what the replacement finds in `self._pyops`.
-    settings: Callable[[nn.Module, Any, Mapping[str, Any]], dict[str, Any]] = lambda *_: {}
-    #: A reason of this swap's own to leave a module alone.
-    obstacle: Callable[[Any], str | None] = lambda module: None
+    #: The class and its method by their full name, so that neither has to be imported.
+    target: str
+    #: From the library's method, the one to use. Swaps of one method share this.
+    replace: Callable[[Method], Method]
+    is_used: Callable[[Place], bool] = lambda place: True
+    #: What the replacement finds in `self._pyops`.
+    settings: Callable[[Place], dict[str, Any]] = lambda place: {}
+    #: A reason of this swap's own to leave an object alone.
+    obstacle: Callable[[Place], str | None] = lambda place: None
+
+    @property
+    def method(self) -> str:
+        return self.target.rpartition(".")[2]
+
+    def owner(self, kind: type) -> type | None:
+        """The library's class, if `kind` is that or inherits from it."""
+        names = {f"{base.__module__}.{base.__name__}.{self.method}": base for base in kind.__mro__}
+        return names.get(self.target)
 
 
-def _stock_and_swaps(module: nn.Module) -> tuple[type, tuple[Swap, ...]]:
-    swaps = vars(type(module)).get("_pyops_swaps", ())
-    return (type(module).__bases__[0] if swaps else type(module)), swaps
+def _stock_and_swaps(part: Any) -> tuple[type, tuple[Swap, ...]]:
+    swaps = vars(type(part)).get("_pyops_swaps", ())
+    return (type(part).__bases__[0] if swaps else type(part)), swaps
+
+
+def _method(swap: Swap, stock: Method) -> Method:
+    replacement = swap.replace(stock)
+
+    @functools.wraps(stock)  # Transformers' Trainer reads the signature.
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not _onnx.is_exporting():
+            return replacement(self, *args, **kwargs)
+        if option := getattr(self, "_pyops", {}).get("changes_outputs"):
+            raise RuntimeError(f"A model patched with {option} has no ONNX form. Patch it without")
+        return stock(self, *args, **kwargs)
+
+    # torch.compile keeps its work by code object, and would recompile a shared one for each swap.
+    method.__code__ = method.__code__.replace(co_name=swap.method)  # type: ignore[attr-defined]
+    return method
 
 
 @functools.cache
 def _patched_class(stock: type, swaps: tuple[Swap, ...]) -> type:
-    def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
+    def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
         return restore, (stock, [swap.key for swap in swaps]), self.__getstate__()
 
-    members = {swap.method: swap.replacement for swap in swaps}
+    members = {swap.method: _method(swap, getattr(stock, swap.method)) for swap in swaps}
+    # Transformers finds a class's source and settings by these names.
+    names = {"__module__": stock.__module__, "__qualname__": stock.__qualname__}
     return type(
-        stock.__name__, (stock,), {**members, "_pyops_swaps": swaps, "__reduce_ex__": reduce}
+        stock.__name__,
+        (stock,),
+        {**members, **names, "_pyops_swaps": swaps, "__reduce_ex__": reduce},
     )
 
 
-def restore(stock: type, keys: list[str]) -> nn.Module:
-    """Makes the blank module that unpickling fills. Pickles store this name and signature."""
+def restore(stock: type, keys: list[str]) -> Any:
+    """Makes the blank object that unpickling fills. Pickles store this name and signature."""
     swaps = []
     for key in keys:
         adapter = import_module(f"{__package__}.{key.partition(':')[0]}")
@@ -58,26 +98,29 @@ def restore(stock: type, keys: list[str]) -> nn.Module:
     return object.__new__(_patched_class(stock, tuple(swaps)))
 
 
-def apply(module: nn.Module, swap: Swap, settings: dict[str, Any]) -> str | None:
+def apply(swap: Swap, place: Place) -> str | None:
     """Swaps the method in, or returns the reason not to."""
-    stock, swaps = _stock_and_swaps(module)
-    if swap.method in vars(module):
+    part = place.part
+    stock, swaps = _stock_and_swaps(part)
+    method = getattr(stock, swap.method)
+    if swap.method in vars(part):
         return f"this instance has a {swap.method} of its own"
-    if getattr(stock, swap.method) is not getattr(swap.target, swap.method):
+    if method is not getattr(swap.owner(stock), swap.method):
         return f"{stock.__module__}.{stock.__name__} overrides {swap.method}"
-    if not is_stock(getattr(stock, swap.method), swap.key.partition(":")[0]):
-        return f"the program has replaced {swap.target.__name__}.{swap.method}"
-    if reason := swap.obstacle(module):
+    if not is_stock(method, swap.target.partition(".")[0]):
+        return f"the program has replaced {swap.target}"
+    if reason := swap.obstacle(place):
         return reason
-    module.__class__ = _patched_class(stock, (*swaps, swap))
-    vars(module)["_pyops"] = {**vars(module).get("_pyops", {}), **settings}
+    part.__class__ = _patched_class(stock, (*swaps, swap))
+    if settings := swap.settings(place):  # Never empty: a processor saves its attributes.
+        vars(part)["_pyops"] = {**vars(part).get("_pyops", {}), **settings}
     return None
 
 
-def undo(module: nn.Module) -> tuple[Swap, ...]:
-    """Restores the module's class, and returns the swaps that it had."""
-    stock, swaps = _stock_and_swaps(module)
+def undo(part: Any) -> tuple[Swap, ...]:
+    """Restores the object's class, and returns the swaps that it had."""
+    stock, swaps = _stock_and_swaps(part)
     if swaps:
-        module.__class__ = stock
-        del module._pyops
+        part.__class__ = stock
+        vars(part).pop("_pyops", None)
     return swaps

@@ -32,7 +32,7 @@ def cross_entropy(
         losses, shares = losses * pixel_weight, shares * pixel_weight
     if reduction == "none":
         return losses
-    total = {"sum": 1, "mean": shares.sum(), "mean_all": target.numel()}[reduction]
+    total = shares.sum() if reduction == "mean" else 1 if reduction == "sum" else target.numel()
     return losses.sum() / total if total else losses.sum() * 0
 
 

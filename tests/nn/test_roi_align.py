@@ -75,3 +75,20 @@ def test_torchvisions_detectors_accept_it():
     backbone = resnet_fpn_backbone(backbone_name="resnet18", weights=None)
     model = FasterRCNN(backbone, 3, min_size=64, box_roi_pool=pooler, rpn_post_nms_top_n_test=9)
     assert len(model.eval()([torch.rand(3, 64, 64)])[0]["boxes"]) > 0
+
+
+def test_roi_pool():
+    input, boxes = torch.randn(2, 3, 9, 9), random_boxes(5, 18, 18, 2)
+    ours, theirs = [lib.RoIPool((2, 3), 0.5) for lib in (pyops.nn, torchvision.ops)]
+    assert_same(ours(input, rois=boxes), theirs(input, boxes))
+    assert repr(ours) == repr(theirs)
+
+
+def test_mmcvs_constructor_as_mmdetection_calls_it():
+    config = {"type": pyops.nn.MMCVRoIAlign, "output_size": 7, "sampling_ratio": 0}
+    layer = config.pop("type")(spatial_scale=1 / 4, **config)
+    input, boxes = torch.randn(2, 3, 9, 9), random_boxes(5, 36, 36, 2)
+    assert layer.output_size == (7, 7)
+    assert_matches(layer(input, boxes), torchvision.ops.roi_align(input, boxes, 7, 0.25, 0, True))
+    with pytest.raises(ValueError, match="pool_mode must be 'avg', got 'max'"):
+        pyops.nn.MMCVRoIAlign(7, pool_mode="max")

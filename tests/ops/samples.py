@@ -14,6 +14,8 @@ class Sample:
     function: Callable
     make: Callable
     differentiable: bool = True
+    #: Whether the size of its output depends on the values.
+    synchronises: bool = False
 
     def tensors(self, backend, dtype=torch.float32):
         torch.manual_seed(0)
@@ -99,6 +101,18 @@ SAMPLES = {
             [input, input[:, :, ::2, ::2]], boxes, 2, [0.5, 0.25], canonical_scale=56
         ),
         _map_and_boxes,
+    ),
+    "roi_pool": Sample(
+        lambda input, boxes: pyops.roi_pool(input, boxes, (3, 2), 0.5), _map_and_boxes
+    ),
+    "nms": Sample(
+        lambda boxes, scores, classes: pyops.batched_nms(boxes, scores, classes, 0.2),
+        lambda: (random_boxes(40, 9, 9), torch.rand(40), torch.randint(2, (40,))),
+        differentiable=False,
+        synchronises=True,
+    ),
+    "mask_iou": _constant(
+        lambda masks: pyops.mask_iou(masks > 0.5, masks > 0.2), lambda: (torch.rand(3, 5, 70),)
     ),
     "paste_masks": Sample(
         lambda masks, boxes: pyops.paste_masks(masks, boxes, (21, 35), convention="detectron2"),

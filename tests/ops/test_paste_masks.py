@@ -153,7 +153,7 @@ MASKS, BOXES = torch.ones(3, 4, 4), torch.zeros(3, 4)
         ({"boxes": BOXES[:2]}, r"boxes must have shape \[3, 4\], one per mask, got \[2, 4\]"),
         ({"image_size": (-1, 4)}, "image_size must have a height and width from 0 to"),
         ({"image_size": 100_000}, "image_size must have at most 1073741824 pixels"),
-        ({"threshold": math.nan}, "threshold must be finite or None, got nan"),
+        ({"threshold": math.nan}, "threshold must be finite, got nan"),
         ({"convention": "mmdet"}, "convention must be 'detectron2' or 'torchvision', got 'mmdet'"),
     ],
 )

@@ -169,6 +169,9 @@ def test_inference_mode_and_meta_tensors(backend, sample):
     tensors = sample.tensors(backend)
     with torch.inference_mode():
         real = tree_leaves(sample.function(*[tensor.clone() for tensor in tensors]))
+    assert_same(real, tree_leaves(sample.function(*tensors)))
+    if sample.synchronises:
+        return
     meta = tree_leaves(sample.function(*[tensor.to("meta") for tensor in tensors]))
     assert [(t.shape, t.dtype) for t in meta] == [(t.shape, t.dtype) for t in real]
 
@@ -186,6 +189,8 @@ def test_same_bits_on_every_run(backend, sample):
 @every_op
 def test_cuda_graph_replays_on_new_values(backend, sample):
     """Capture fails on any synchronisation, and on any work outside the current stream."""
+    if sample.synchronises:
+        pytest.skip("its output's size depends on the values")
     tensors = sample.tensors(backend)
     stream = torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())

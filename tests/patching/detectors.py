@@ -29,6 +29,8 @@ def small(kind="MaskRCNN", photo=None, side=96, **options):
         box_detections_per_img=10,
         **options,
     )
+    if kind == "KeypointRCNN":  # Its own head is most of a test's time.
+        model.roi_heads.keypoint_head = torch.nn.Conv2d(256, 512, 1)
     load_heads(model, torch.rand(3, side, side) if photo is None else photo)
     return model
 
@@ -39,7 +41,10 @@ def generated(seed=0):
     masks = torch.zeros(1, 80, 100, dtype=torch.uint8)
     masks[0, 20:55, 30:70] = 1
     boxes = torch.tensor([[25.0, 15, 75, 60]])
-    return [image], [{"boxes": boxes, "labels": torch.tensor([3]), "masks": masks}]
+    joints = torch.tensor([[[30.0 + 2 * k, 20 + k, 1] for k in range(17)]])
+    return [image], [
+        {"boxes": boxes, "labels": torch.tensor([3]), "masks": masks, "keypoints": joints}
+    ]
 
 
 def coco(data, count):

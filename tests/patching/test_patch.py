@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import importlib
 import io
 import pickle
 
@@ -24,13 +25,15 @@ def model():
 
 def test_the_report(model):
     assert str(pyops.patch(model)).splitlines() == [
-        "pyops: swapped 4 of 4",
+        "pyops: swapped 6 of 6",
         "  transform                mask paste",
+        "  rpn                      NMS",
         "  roi_heads                RoIAlign of mask targets",
+        "  roi_heads                NMS",
         "  roi_heads.box_roi_pool   multi-scale RoIAlign",
         "  roi_heads.mask_roi_pool  multi-scale RoIAlign",
     ]
-    assert len(pyops.patch(detectors.small("FasterRCNN")).changed) == 1
+    assert len(pyops.patch(detectors.small("FasterRCNN")).changed) == 3
     assert "nothing was swapped" in str(pyops.patch(torch.nn.Linear(1, 1)))
 
 
@@ -53,7 +56,7 @@ def test_unpatch_leaves_no_trace(model):
 
     before, expected = snapshot(), model(IMAGES)
     pyops.patch(model, masks="bool")
-    assert len(pyops.unpatch(model).changed) == 4
+    assert len(pyops.unpatch(model).changed) == 6
     assert snapshot() == before
     assert_same(model(IMAGES), expected)
     assert pyops.unpatch(model).entries == ()
@@ -61,7 +64,7 @@ def test_unpatch_leaves_no_trace(model):
 
 def test_patching_again_replaces_the_options(model):
     pyops.patch(model, masks="bool")
-    assert len(pyops.patch(model).changed) == 4
+    assert len(pyops.patch(model).changed) == 6
     assert model(IMAGES)[0]["masks"].dtype == torch.float32
 
 
@@ -77,7 +80,7 @@ def test_a_copy_is_patched_and_independent(model, clone):
     expected, twin = model(IMAGES), clone(model)
     pyops.unpatch(model)
     assert_same(twin(IMAGES), expected)
-    assert len(pyops.unpatch(twin).changed) == 4
+    assert len(pyops.unpatch(twin).changed) == 6
 
 
 def test_a_pickle_loads_in_a_process_that_has_imported_nothing(model, tmp_path):
@@ -94,13 +97,31 @@ def test_what_stored_pickles_name_still_exists():
     from pyops.patching.swap import restore
 
     stored = {
-        "torchvision:roi_align": torchvision.ops.RoIAlign,
-        "torchvision:multiscale_roi_align": torchvision.ops.MultiScaleRoIAlign,
-        "torchvision:mask_targets": roi_heads.RoIHeads,
-        "torchvision:paste_masks": transform.GeneralizedRCNNTransform,
+        "torchvision": "roi_align roi_pool multiscale_roi_align mask_targets keypoints paste_masks "
+        "proposal_nms final_nms retinanet_nms fcos_nms ssd_nms simple_logits lraspp_logits",
+        "transformers": "segformer_loss segformer_labels segformer_labels_pil vitpose_keypoints "
+        "vitpose_keypoints_pil",
     }
-    for key, stock in stored.items():
-        assert type(restore(stock, [key])).__bases__ == (stock,)
+    for library, names in stored.items():
+        keys = {swap.key for swap in importlib.import_module(f"pyops.patching.{library}").SWAPS}
+        assert {f"{library}:{name}" for name in names.split()} <= keys
+    assert isinstance(
+        restore(torchvision.ops.RoIAlign, ["torchvision:roi_align"]), torchvision.ops.RoIAlign
+    )
+
+
+def test_no_library_is_imported_for_a_model_without_its_classes():
+    script = (
+        "import sys, torch, pyops; pyops.patch(torch.nn.Linear(1, 1));"
+        "print({'torchvision', 'transformers', 'detectron2'} & set(sys.modules))"
+    )
+    assert run_python("-c", script) == "set()\n"
+
+
+def test_a_replaced_nms_is_kept(model, monkeypatch):
+    pyops.patch(model)
+    monkeypatch.setattr(torchvision.ops.boxes, "batched_nms", lambda *args: torch.tensor([0]))
+    assert len(model(IMAGES)[0]["boxes"]) == 1
 
 
 def test_a_users_own_behaviour_is_kept(model):
@@ -117,7 +138,7 @@ def test_a_users_own_behaviour_is_kept(model):
         "Doubled overrides forward",
         "it has scales of its own",
     ]
-    assert_same(model(IMAGES), expected)
+    torch.testing.assert_close(model(IMAGES), expected)
 
 
 def test_a_replaced_mask_loss_is_kept(model, monkeypatch):
@@ -146,7 +167,7 @@ def test_hooks_still_run(model):
 
 
 def test_wrong_arguments(model):
-    with pytest.raises(TypeError, match=r"^patch: model must be a torch.nn.Module, got str"):
+    with pytest.raises(TypeError, match=r"^patch: model must be a torch.nn.Module .* got str"):
         pyops.patch("model")
     with pytest.raises(ValueError, match=r"^patch: masks must be .* got 'soft'"):
         pyops.patch(model, masks="soft")

@@ -1,23 +1,17 @@
 """A patched R-CNN gives the stock one's results."""
 
-import copy
-
 import pytest
 import torch
 import torchvision
 
 import pyops
-from tests.helpers import Recorder, assert_same
+from pyops.bench.cases.mask_rcnn import load_heads
+from tests.helpers import Recorder, assert_same, export_to_onnx
 from tests.patching import detectors
+from tests.patching.pairs import assert_same_training, called_operators, stock_and_patched
 
 real_backends = pytest.mark.backends("cpu", "cuda")
 both_kinds = pytest.mark.parametrize("kind", ["FasterRCNN", "MaskRCNN"])
-
-
-def stock_and_patched(model, **options):
-    patched = copy.deepcopy(model)
-    pyops.patch(patched, **options)
-    return model, patched
 
 
 def on_device(backend, model, images, targets):
@@ -59,8 +53,9 @@ def test_losses_and_gradients_on_real_photos(backend, data, kind):
 
 
 @real_backends
-def test_a_generated_scene(backend):
-    model, images, targets = on_device(backend, detectors.small(), *detectors.generated())
+@pytest.mark.parametrize("kind", ["MaskRCNN", "KeypointRCNN"])
+def test_a_generated_scene(backend, kind):
+    model, images, targets = on_device(backend, detectors.small(kind), *detectors.generated())
     expected, actual = [
         (model(images), detectors.losses_and_gradients(model, images, targets))
         for model in stock_and_patched(model)
@@ -68,7 +63,7 @@ def test_a_generated_scene(backend):
     torch.testing.assert_close(actual, expected, rtol=1e-6, atol=1e-8)
 
 
-def test_torchvisions_roi_align_is_never_called():
+def test_torchvisions_ops_are_never_called():
     _, patched = stock_and_patched(detectors.small())
     images, targets = detectors.generated()
     with Recorder() as recorder:
@@ -76,7 +71,7 @@ def test_torchvisions_roi_align_is_never_called():
         detectors.losses_and_gradients(patched, images, targets)
     names = {operator.name() for operator, _ in recorder.calls}
     assert {"pyops::multiscale_roi_align", "pyops::roi_align", "pyops::paste_masks"} <= names
-    assert not [name for name in names if name.startswith("torchvision::") and "roi" in name]
+    assert not [name for name in names if name.startswith("torchvision::")]
 
 
 @torch.no_grad()
@@ -124,10 +119,106 @@ def test_a_small_first_image_does_not_spoil_later_ones():
     torch.testing.assert_close(patched(images), stock(images), rtol=1e-4, atol=2e-4)
 
 
-def test_a_bare_roi_align_module():
+@pytest.mark.parametrize(
+    ("name", "module"),
+    [
+        ("roi_align", torchvision.ops.RoIAlign(2, 0.5, 2, aligned=True)),
+        ("roi_pool", torchvision.ops.RoIPool(2, 0.5)),
+    ],
+)
+def test_a_bare_pooling_module(name, module):
     input, boxes = torch.randn(1, 2, 8, 8), torch.tensor([[0, 1, 1, 6, 7.0]])
-    stock, patched = stock_and_patched(torchvision.ops.RoIAlign(2, 0.5, 2, aligned=True))
+    stock, patched = stock_and_patched(module)
     with Recorder() as recorder:
         pooled = patched(input, boxes)
-    assert [operator.name() for operator, _ in recorder.calls] == ["pyops::roi_align"]
+    assert [operator.name() for operator, _ in recorder.calls] == [f"pyops::{name}"]
     torch.testing.assert_close(pooled, stock(input, boxes))
+
+
+def test_keypoints_are_decoded_by_our_op():
+    _, patched = stock_and_patched(detectors.small("KeypointRCNN"))
+    assert "pyops::heatmaps_to_keypoints" in called_operators(patched, detectors.generated()[0])
+
+
+def one_stage(kind):
+    options = {
+        "num_classes": 5,
+        "weights_backbone": None,
+        "score_thresh": 0.0,
+        "topk_candidates": 50,
+    }
+    if kind != "ssdlite320_mobilenet_v3_large":
+        options |= {"min_size": 64, "max_size": 96}
+    model = getattr(torchvision.models.detection, kind)(**options)
+    load_heads(model, torch.rand(3, 64, 64)) if "min_size" in options else model.eval()
+    return model
+
+
+@pytest.mark.parametrize(
+    "kind", ["retinanet_resnet50_fpn", "fcos_resnet50_fpn", "ssdlite320_mobilenet_v3_large"]
+)
+def test_one_stage_detectors(kind):
+    images, targets = [2 * part for part in detectors.generated()]
+    stock, patched = stock_and_patched(one_stage(kind).double())
+    images = [image.double() for image in images]
+    with torch.no_grad():
+        assert "pyops::nms" in called_operators(patched, images[:1])
+        expected, actual = stock(images[:1])[0], patched(images[:1])[0]
+    assert len(expected["boxes"]) > 5
+    assert_same(actual, expected)
+    assert_same(
+        *[detectors.losses_and_gradients(model, images, targets) for model in (stock, patched)]
+    )
+
+
+def test_thirty_training_steps():
+    model = detectors.small(side=64).double()
+    model.roi_heads.mask_head = torch.nn.Conv2d(256, 256, 1).double()
+    model.roi_heads.box_head.requires_grad_(False)
+
+    def loss(model, step):
+        images, targets = detectors.generated(step % 3)
+        return sum(
+            model(
+                [images[0].double()], [{**targets[0], "boxes": targets[0]["boxes"].double()}]
+            ).values()
+        )
+
+    assert_same_training(*stock_and_patched(model), loss, loss)
+
+
+@torch.no_grad()
+def test_rle_masks_give_the_same_coco_records_with_no_dense_mask():
+    model, (images, _) = detectors.small(), detectors.generated()
+    dense, encoded = [stock_and_patched(model, masks=m)[1] for m in ("float", "rle")]
+    assert "pyops::paste_masks" not in called_operators(encoded, images)
+    assert pyops.to_coco(encoded(images), [7]) == pyops.to_coco(dense(images), [7])
+
+
+@pytest.mark.parametrize("kind", ["MaskRCNN", "KeypointRCNN"])
+@torch.no_grad()
+def test_no_more_graph_breaks_than_the_stock_model(kind):
+    images, _ = detectors.generated()
+    stock, patched = stock_and_patched(detectors.small(kind))
+    breaks = [torch._dynamo.explain(model)(images).graph_break_count for model in (stock, patched)]
+    assert breaks[1] <= breaks[0]
+    torch.testing.assert_close(torch.compile(patched, backend="eager")(images), patched(images))
+
+
+def test_a_patched_detector_runs_in_onnx_runtime_at_two_sizes(tmp_path):
+    class OneImage(torch.nn.Module):
+        def __init__(self, model):
+            super().__init__()
+            self.model = model
+
+        def forward(self, image):
+            return tuple(self.model([image])[0].values())
+
+    model = OneImage(stock_and_patched(detectors.small())[1]).eval().requires_grad_(False)
+    _, run = export_to_onnx(model, (torch.rand(3, 80, 100),), {"image": [1, 2]}, tmp_path)
+    for image in (torch.rand(3, 80, 100), torch.rand(3, 130, 90)):
+        torch.testing.assert_close(run(image), list(model(image)), rtol=1e-3, atol=2e-3)
+
+    pyops.patch(model, masks="bool")
+    with pytest.raises(RuntimeError, match="masks='bool' has no ONNX form"):
+        export_to_onnx(model, (torch.rand(3, 80, 100),), {"image": [1, 2]}, tmp_path)

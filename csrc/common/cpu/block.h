@@ -6,7 +6,7 @@
 
 namespace pyops::cpu {
 
-// N consecutive values, held in registers. N is 1 or a multiple of 16.
+// N consecutive values, held in registers. N is 1 or a multiple of the lanes.
 template <class A, int N>
 struct Block {
   static constexpr int kStep = N == 1 ? 1 : kLanes<A>;

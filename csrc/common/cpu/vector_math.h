@@ -130,5 +130,19 @@ PYOPS_INLINE bool any(Mask mask) {
 #endif
 }
 
+// A bit for each lane of a comparison of bytes.
+template <class Mask>
+PYOPS_INLINE uint64_t byte_bits(Mask mask) {
+#if defined(__AVX512F__)
+  return _mm512_movepi8_mask(__m512i(mask));
+#elif defined(__AVX2__)
+  return uint32_t(_mm256_movemask_epi8(__m256i(mask)));
+#else
+  // The product gathers one bit of each byte in the top byte.
+  const auto halves = (Vec<uint64_t>(mask) & 0x8040201008040201) * 0x0101010101010101 >> 56;
+  return halves[0] | halves[1] << 8;
+#endif
+}
+
 }  // namespace cpu
 }  // namespace pyops

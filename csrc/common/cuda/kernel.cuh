@@ -29,6 +29,16 @@ inline void fill_bytes(Context& context, void* data, int byte, size_t count) {
   if (count) check(cudaMemsetAsync(data, byte, count, static_cast<cudaStream_t>(context.stream)));
 }
 
+// Waits for the op's stream, and returns a value from the device.
+template <class T>
+T download(Context& context, const T* source) {
+  const auto stream = static_cast<cudaStream_t>(context.stream);
+  T value;
+  check(cudaMemcpyAsync(&value, source, sizeof(T), cudaMemcpyDeviceToHost, stream));
+  check(cudaStreamSynchronize(stream));
+  return value;
+}
+
 template <class T>
 __device__ __forceinline__ T* shared_memory(int offset_bytes = 0) {
   return aligned_cast<T>(shared_bytes() + offset_bytes);

@@ -39,6 +39,7 @@ constexpr Accepted kAccepted[] = {
     {DType::UInt8, DType::UInt64, "of an integer type"},
     {DType::Bool, DType::UInt64, "of an integer type or bool"},
     {DType::Float32, DType::UInt64, "of a floating or integer type, or bool"},
+    {DType::Bool, DType::UInt8, "bool or uint8"},
 };
 
 std::optional<DType> dtype_of(const Tensor& tensor) {
@@ -145,6 +146,14 @@ View Call::view(const Tensor& tensor, const char* name, int dims, const char* ax
   return view_of(tensor, dtype(tensor, name, accept));
 }
 
+View Call::boxes(const Tensor& tensor, const char* name, int columns) const {
+  require(tensor.dim() == 2 && tensor.size(1) == columns, name, " must have shape [K, ", columns,
+          "], got ", ShapeOf{tensor});
+  require(tensor.size(0) <= kMaxItems, name, " must have at most ", kMaxItems, " rows, got ",
+          tensor.size(0));
+  return view_of(tensor, dtype(tensor, name));
+}
+
 void Call::require_positive(const char* name, double value) const {
   require(value > 0 && is_finite(value), name, " must be positive and finite, got ", value);
 }
@@ -163,7 +172,8 @@ int Call::index_of(const char* name, const std::string& value,
 }
 
 void* Call::saved(const Tensor& tensor, const char* name, const Shape& shape, DType type) const {
-  require(dtype(tensor, name) == type && tensor.sizes().equals(shape) && tensor.is_contiguous(),
+  require(dtype(tensor, name, Accept::kAny) == type && tensor.sizes().equals(shape) &&
+              tensor.is_contiguous(),
           name, " must be as the forward pass returned it, got shape ", ShapeOf{tensor});
   return tensor.data_ptr();
 }

@@ -25,7 +25,7 @@ constexpr int64_t kMaxPixels = 1 << 30;
 constexpr int64_t kMaxItems = 1 << 30;
 
 // The dtypes that an argument may have.
-enum class Accept { kFloat, kFloatOrMask, kInteger, kLabel, kAny };
+enum class Accept { kFloat, kFloatOrMask, kInteger, kLabel, kAny, kMask };
 
 // Streams as a shape, such as [2, 3], in an error message.
 struct ShapeOf {
@@ -63,6 +63,9 @@ class Call final : public Context {
   // Checks a tensor's device, dtype and number of dimensions. `axes` spells its shape for messages.
   View view(const Tensor& tensor, const char* name, int dims, const char* axes,
             Accept accept = Accept::kFloat) const;
+
+  // [K, columns], floating.
+  View boxes(const Tensor& tensor, const char* name, int columns) const;
 
   void require_positive(const char* name, double value) const;
   void require_sides(const char* name, int64_t height, int64_t width, int64_t least) const;

@@ -22,6 +22,7 @@
 enum cudaError_t { cudaSuccess, cudaErrorLaunchFailure, cudaErrorNoKernelImageForDevice };
 enum cudaStreamCaptureMode { cudaStreamCaptureModeRelaxed };
 enum cudaStreamCaptureStatus { cudaStreamCaptureStatusNone };
+enum cudaMemcpyKind { cudaMemcpyDeviceToHost };
 enum { cudaHostAllocPortable = 1, cudaHostAllocMapped = 2 };
 using cudaStream_t = struct Stream*;
 
@@ -42,6 +43,13 @@ inline cudaError_t cudaMemsetAsync(void* data, int byte, size_t count, cudaStrea
   memset(data, byte, count);
   return cudaSuccess;
 }
+
+inline cudaError_t cudaMemcpyAsync(void* target, const void* source, size_t count, cudaMemcpyKind,
+                                   cudaStream_t) {
+  memcpy(target, source, count);
+  return cudaSuccess;
+}
+inline cudaError_t cudaStreamSynchronize(cudaStream_t) { return cudaSuccess; }
 
 // Barriers and exchanges between threads.
 

@@ -1,0 +1,50 @@
+#include <torch/csrc/stable/ops.h>
+
+#include "common/torch/call.h"
+#include "nms/kernels.h"
+
+namespace pyops::nms {
+namespace {
+
+// The indices of a stable, descending sort, which puts NaN first.
+Tensor ranking(const Tensor& scores) {
+  using torch::stable::detail::from, torch::stable::detail::to;
+  StableIValue stack[] = {from(scores), from(std::optional<bool>(true)), from(int64_t(0)),
+                          from(true)};
+  TORCH_ERROR_CODE_CHECK(torch_call_dispatcher("aten::sort", "stable", stack, TORCH_ABI_VERSION));
+  const Tensor sorted = to<Tensor>(stack[0]);  // Owning it frees it.
+  return torch::stable::contiguous(to<Tensor>(stack[1]));
+}
+
+Tensor nms(const Tensor& boxes, const Tensor& scores, std::optional<Tensor> classes,
+           double threshold, std::optional<int64_t> max_output) {
+  Call call(classes ? "batched_nms" : "nms", boxes);
+  Problem problem{};
+  problem.boxes = call.boxes(boxes, "boxes", 4);
+  const int64_t count = problem.boxes.size[0];
+  const auto per_box = [&](const Tensor& tensor, const char* name, Accept accept) {
+    const View view = call.view(tensor, name, 1, "[K]", accept);
+    call.require(view.size[0] == count, name, " must have shape [", count,
+                 "], one for each box, got ", ShapeOf{tensor});
+    return view;
+  };
+  per_box(scores, "scores", Accept::kFloat);
+  if (classes) problem.classes = per_box(*classes, "idxs", Accept::kAny);
+  call.require(threshold == threshold, "iou_threshold must be a number, got nan");
+  call.require(max_output.value_or(0) >= 0, "max_output must be None or at least 0, got ",
+               max_output.value_or(0));
+  problem.threshold = threshold;
+  problem.most = int(std::min(count, max_output.value_or(count)));
+
+  auto kept = call.empty({problem.most}, DType::Int64);
+  if (problem.most == 0) return kept.tensor;
+  const Tensor order = ranking(scores);
+  problem.order = static_cast<const int64_t*>(order.data_ptr());
+  problem.kept = kept.view.at<int64_t>();
+  return torch::stable::narrow(kept.tensor, 0, 0, suppress(problem, call));
+}
+
+const Registration kNms("nms", TORCH_BOX(&nms));
+
+}  // namespace
+}  // namespace pyops::nms

@@ -1,0 +1,85 @@
+"""A detector's outputs as COCO result records."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pyops.ops._arguments import describe
+from pyops.ops.rle import encode_rle
+
+
+def _plain(value: Any) -> Any:
+    """A number or list that JSON can hold, from a tensor or array of them."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _category(label: int, category_ids: Any) -> Any:
+    if category_ids is None:
+        return label
+    known = category_ids if isinstance(category_ids, Mapping) else range(len(category_ids))
+    if label not in known:
+        raise ValueError(
+            f"to_coco: category_ids must have an entry for label {label}, and has none"
+        )
+    return _plain(category_ids[label])
+
+
+def _columns(found: Mapping[str, Any], category_ids: Any) -> dict[str, list[Any]]:
+    corners = found["boxes"].double()
+    columns = {
+        "category_id": [_category(label, category_ids) for label in found["labels"].tolist()],
+        "bbox": torch.cat([corners[:, :2], corners[:, 2:] - corners[:, :2]], dim=1).tolist(),
+        "score": found["scores"].tolist(),
+    }
+    if (masks := found.get("masks")) is not None:
+        if isinstance(masks, Tensor):
+            masks = encode_rle(masks > 0.5 if masks.is_floating_point() else masks)
+        columns["segmentation"] = [
+            {**mask, "counts": mask["counts"].decode()}
+            if isinstance(mask["counts"], bytes)
+            else mask
+            for mask in masks
+        ]
+    if "keypoints" in found:
+        columns["keypoints"] = found["keypoints"].flatten(1).tolist()
+    return columns
+
+
+def to_coco(
+    outputs: Sequence[Mapping[str, Any]],
+    image_ids: Sequence[Any] | Tensor,
+    category_ids: Sequence[int] | Mapping[int, int] | None = None,
+) -> list[dict[str, Any]]:
+    """One record for each detection, ready for `json.dump` or pycocotools' `loadRes`.
+
+    Args:
+        outputs: for each image, `boxes`, `scores` and `labels` as torchvision's detectors return
+            them, and perhaps `keypoints` and `masks`: probabilities, bool, or a list of RLE.
+        image_ids: one for each image.
+        category_ids: each label's category, by index or key. By default it is the label.
+    """
+    if isinstance(outputs, Mapping) or len(outputs) != len(image_ids):
+        raise ValueError(
+            f"to_coco: outputs must be a list of {len(image_ids)} dicts, like image_ids, "
+            f"got {describe(outputs)} of length {len(outputs)}"
+        )
+    records = []
+    for index, (found, image_id) in enumerate(zip(outputs, image_ids, strict=True)):
+        if not (isinstance(found, Mapping) and {"boxes", "scores", "labels"} <= set(found)):
+            raise ValueError(
+                f"to_coco: outputs[{index}] must be a dict with boxes, scores and labels, got "
+                f"{list(found) if isinstance(found, Mapping) else describe(found)}"
+            )
+        columns = _columns(found, _plain(category_ids))
+        if len(set(lengths := [len(column) for column in columns.values()])) > 1:
+            raise ValueError(
+                f"to_coco: outputs[{index}] must have entries of one length, got {lengths}"
+            )
+        identity = image_id.item() if hasattr(image_id, "item") else image_id
+        records += [
+            {"image_id": identity, **dict(zip(columns, row, strict=True))}
+            for row in zip(*columns.values(), strict=True)
+        ]
+    return records

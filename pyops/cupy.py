@@ -1,0 +1,52 @@
+"""Pyops' functions on CuPy arrays: no copies, no gradients, on CuPy's current stream."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+import pyops
+from pyops._extras import require
+
+require("cupy", "cupy")
+
+import cupy  # noqa: E402
+
+
+def _to_tensor(array: Any) -> torch.Tensor:
+    if any(stride < 0 for stride in array.strides):  # No tensor can view these.
+        array = array.copy()
+    return torch.from_dlpack(array)
+
+
+def _on_arrays(function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function, assigned=("__name__", "__qualname__", "__doc__"))
+    def call(*args: Any, **kwargs: Any) -> Any:
+        out = kwargs.get("out")
+        if isinstance(out, cupy.ndarray) and any(stride < 0 for stride in out.strides):
+            raise ValueError(
+                f"{function.__name__}: out must have no negative stride, got {out.strides}"
+            )
+        # Torch's kernels and allocations go on CuPy's stream, so neither side has to wait.
+        device, handle = cupy.cuda.runtime.getDevice(), cupy.cuda.get_current_stream().ptr
+        stream = (
+            torch.cuda.ExternalStream(handle, device)
+            if handle
+            else torch.cuda.default_stream(device)
+        )
+        with torch.cuda.stream(stream):
+            args, kwargs = tree_map_only(cupy.ndarray, _to_tensor, (args, kwargs))
+            result = function(*args, **kwargs)
+            return out if out is not None else tree_map_only(torch.Tensor, _to_array, result)
+
+    return call
+
+
+def _to_array(tensor: torch.Tensor) -> Any:
+    return cupy.from_dlpack(tensor if tensor.is_cuda else tensor.cuda())
+
+
+__all__ = [name for name in pyops.__all__ if name not in ("nn", "patch", "unpatch")]
+globals().update({name: _on_arrays(getattr(pyops, name)) for name in __all__})

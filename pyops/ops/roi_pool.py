@@ -1,0 +1,77 @@
+"""RoIPool."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pyops.ops._arguments import (
+    Boxes,
+    Size,
+    empty,
+    has_channels_last,
+    indexed_boxes,
+    is_channels_last,
+    pair,
+)
+from pyops.ops._operator import Operator
+
+
+def roi_pool(
+    input: Tensor,
+    boxes: Boxes,
+    output_size: Size,
+    spatial_scale: float = 1.0,
+    *,
+    memory_format: torch.memory_format = torch.contiguous_format,
+) -> Tensor:
+    """The largest pixel in each of a grid of bins in each box, as torchvision's op gives.
+
+    Boxes are rounded to whole pixels, and a bin outside the map is 0. The arguments and the result
+    are those of `roi_align`, for floating `input`.
+    """
+    op = "roi_pool"
+    bins, channels_last = pair(op, "output_size", output_size), is_channels_last(op, memory_format)
+    return _roi_pool(input, indexed_boxes(op, boxes, input), *bins, spatial_scale, channels_last)[0]
+
+
+def _fake(
+    input: Tensor, boxes: Tensor, height: int, width: int, scale: float, channels_last: bool
+) -> tuple[Tensor, Tensor]:
+    count, channels = boxes.shape[0], input.shape[1]
+    sources = input.new_empty((count, height, width, channels), dtype=torch.int32)
+    return empty(input, (count, channels, height, width), channels_last), sources
+
+
+def _fake_backward(
+    grad: Tensor,
+    sources: Tensor,
+    boxes: Tensor,
+    images: int,
+    height: int,
+    width: int,
+    scale: float,
+    channels_last: bool,
+) -> Tensor:
+    return empty(grad, (images, grad.shape[1], height, width), channels_last)
+
+
+def _save(
+    output: tuple[Tensor, Tensor], input: Tensor, boxes: Tensor, *options: Any
+) -> tuple[Any, ...]:
+    images, _, height, width = input.shape
+    return output[1], boxes, images, height, width, options[2], has_channels_last(input)
+
+
+_backward = Operator(
+    "roi_pool_backward(Tensor grad, Tensor sources, Tensor boxes, SymInt images, SymInt height, "
+    "SymInt width, float spatial_scale, bool channels_last) -> Tensor",
+    _fake_backward,
+)
+_roi_pool = Operator(
+    "roi_pool(Tensor input, Tensor boxes, SymInt height, SymInt width, float spatial_scale, "
+    "bool channels_last) -> (Tensor, Tensor)",
+    _fake,
+    save=_save,
+    backward=_backward,
+)

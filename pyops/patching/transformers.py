@@ -1,0 +1,100 @@
+"""Swaps for transformers' SegFormer and ViTPose."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pyops.ops.confusion_matrix import upsample_argmax
+from pyops.ops.cross_entropy import upsample_cross_entropy
+from pyops.ops.heatmaps import decode_heatmaps
+from pyops.ops.keypoints import keypoints_to_image
+from pyops.patching.swap import Method, Swap
+
+_LARGEST_BLUR = 31
+# ViTPose's processor gives a box's size in units of this many pixels.
+_SCALE_UNIT = 200
+
+
+def _segformer_forward(stock: Method) -> Method:
+    def forward(
+        self: Any, pixel_values: Tensor, labels: Tensor | None = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        # One class has a sigmoid loss, and floating labels are probabilities.
+        if labels is None or self.config.num_labels < 2 or labels.is_floating_point():
+            return stock(self, pixel_values, labels, *args, **kwargs)
+        output = stock(self, pixel_values, None, *args, **kwargs)
+        loss = upsample_cross_entropy(
+            output[0], labels, ignore_index=self.config.semantic_loss_ignore_index
+        )
+        return (loss, *output) if isinstance(output, tuple) else type(output)(loss=loss, **output)
+
+    return forward
+
+
+def _segformer_labels(stock: Method) -> Method:
+    def post_process(
+        self: Any, outputs: Any, target_sizes: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        logits = outputs.logits
+        sizes = [logits.shape[2:]] * len(logits) if target_sizes is None else target_sizes
+        # The further arguments ask for the resized scores themselves.
+        if any([*args, *kwargs.values()]) or logits.shape[1] < 2 or len(sizes) != len(logits):
+            return stock(self, outputs, target_sizes, *args, **kwargs)
+        return [
+            upsample_argmax(image[None], torch.as_tensor(size).tolist())[0]
+            for image, size in zip(logits, sizes, strict=True)
+        ]
+
+    return post_process
+
+
+def _vitpose_keypoints(stock: Method) -> Method:
+    def decode(self: Any, heatmaps: Any, center: Any, scale: Any, kernel: int = 11) -> Any:
+        if not 1 <= kernel <= _LARGEST_BLUR:
+            return stock(self, heatmaps, center, scale, kernel)
+        maps = torch.from_numpy(np.ascontiguousarray(heatmaps))
+        xy, scores = decode_heatmaps(maps, refine="vitpose", blur_kernel=(kernel - 1) // 2 * 2 + 1)
+        middle, half = torch.tensor(center), torch.tensor(scale) * (_SCALE_UNIT / 2)
+        boxes = torch.cat([middle - half, middle + half], dim=1)
+        points = keypoints_to_image(xy, boxes, maps.shape[2:], convention="udp")
+        return points.float().numpy(), scores[..., None].to(maps.dtype).numpy()
+
+    return decode
+
+
+_SEGFORMER, _VITPOSE = "transformers.models.segformer", "transformers.models.vitpose"
+# Each image processor comes in two classes, for two ways of resizing.
+_BACKENDS = [("", ""), ("_pil", "Pil")]
+
+SWAPS = (
+    Swap(
+        "transformers:segformer_loss",
+        "fused resize and loss",
+        f"{_SEGFORMER}.modeling_segformer.SegformerForSemanticSegmentation.forward",
+        _segformer_forward,
+        obstacle=lambda place: (
+            "one class has a sigmoid loss" if place.part.config.num_labels < 2 else None
+        ),
+    ),
+    *[
+        Swap(
+            f"transformers:segformer_labels{file}",
+            "fused resize and argmax",
+            f"{_SEGFORMER}.image_processing{file}_segformer.SegformerImageProcessor{kind}"
+            ".post_process_semantic_segmentation",
+            _segformer_labels,
+        )
+        for file, kind in _BACKENDS
+    ],
+    *[
+        Swap(
+            f"transformers:vitpose_keypoints{file}",
+            "heatmap decoding",
+            f"{_VITPOSE}.image_processing{file}_vitpose.VitPoseImageProcessor{kind}.keypoints_from_heatmaps",
+            _vitpose_keypoints,
+        )
+        for file, kind in _BACKENDS
+    ],
+)

@@ -1,0 +1,80 @@
+"""pyops.cupy on a GPU, and without one its conversions, with NumPy standing in for CuPy."""
+
+import contextlib
+import importlib
+import sys
+import types
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+
+import pyops
+from tests.helpers import assert_same
+from tests.ops.samples import random_boxes
+
+pytestmark = pytest.mark.backends("cpu", "cuda")
+
+
+@contextlib.contextmanager
+def numpy_as_cupy():
+    module = types.ModuleType("cupy")
+    vars(module).update(vars(np), cuda=mock.Mock(), __name__="cupy")
+    with (
+        mock.patch.dict(sys.modules, cupy=module),
+        mock.patch.multiple(torch.cuda, ExternalStream=mock.Mock(), stream=contextlib.nullcontext),
+        mock.patch.object(torch.Tensor, "cuda", lambda tensor: tensor),
+    ):
+        sys.modules.pop("pyops.cupy", None)
+        yield module
+
+
+@pytest.fixture
+def xp(backend):
+    """The array library, and pyops.cupy on it."""
+    with (
+        contextlib.nullcontext(pytest.importorskip("cupy"))
+        if backend.name == "cuda"
+        else numpy_as_cupy() as library
+    ):
+        yield library, importlib.import_module("pyops.cupy")
+    vars(pyops).pop("cupy")
+
+
+def test_results_are_those_on_tensors(backend, xp):
+    library, ops = xp
+    maps, boxes, scores = backend(torch.rand(1, 3, 9, 9), random_boxes(5, 9, 9), torch.rand(5))
+    for name, arguments in [
+        ("roi_align", (maps, [boxes], 2)),
+        ("nms", (boxes, scores, 0.3)),
+        ("decode_heatmaps", (maps,)),
+        ("cross_entropy", (maps, maps.argmax(1))),
+        ("mask_iou", (maps[0] > 0.5, maps[0] > 0.3)),
+    ]:
+        arrays = torch.utils._pytree.tree_map_only(torch.Tensor, library.from_dlpack, arguments)
+        actual = torch.utils._pytree.tree_map(
+            torch.from_dlpack, found := getattr(ops, name)(*arrays)
+        )
+        assert isinstance(torch.utils._pytree.tree_leaves(found)[0], library.ndarray)
+        assert_same(actual, getattr(pyops, name)(*arguments))
+
+
+def test_out_is_written_in_place_and_reversed_views_are_read(backend, xp):
+    library, ops = xp
+    labels, out = library.asarray([0, 0, 1]), library.zeros((2, 2), dtype="int64")
+    assert ops.confusion_matrix(labels[::-1], labels, 2, out=out) is out
+    assert out.tolist() == [[1, 1], [1, 0]]
+    with pytest.raises(ValueError, match="no negative stride"):
+        ops.confusion_matrix(labels, labels, 2, out=out[::-1])
+
+
+def test_work_is_ordered_on_cupys_stream(backend, xp):
+    if backend.name != "cuda":
+        pytest.skip("needs a GPU")
+    cupy, ops = xp
+    with cupy.cuda.Stream(non_blocking=True):
+        labels = cupy.zeros(2**27, dtype="uint8")
+        for _ in range(101):  # Enough queued work for another stream to overtake.
+            labels ^= 1
+        assert (ops.confusion_matrix(labels, labels, 2) + 1).tolist() == [[1, 1], [1, 2**27 + 1]]
