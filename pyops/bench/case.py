@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 Call = Callable[[], Any]
 
-OURS = "pyops"
+OURS, STOCK = "pyops", "stock model"
 #: Besides a peer's name, a target can be set against these.
 FASTEST, FLOOR = "fastest peer", "memory floor"
 

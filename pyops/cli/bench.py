@@ -30,7 +30,10 @@ def bench(
         typer.Option(help="Run only the cases whose name contains this. May be repeated."),
     ] = None,
     everything: Annotated[
-        bool, typer.Option("--all", help="Add the other sizes, layouts and types of each op.")
+        bool, typer.Option("--all", help="Add the other sizes, layouts and types, and every model.")
+    ] = False,
+    models: Annotated[
+        bool, typer.Option("--models", help="Time whole models, and no ops.")
     ] = False,
     device: Annotated[
         str | None, typer.Option(help="cpu or cuda. By default, a GPU if there is one.")
@@ -63,7 +66,12 @@ def bench(
 
         chosen_device = _device(device)
         chosen = cases.select(only, image, weights)
-        chosen = [case for case in chosen if case.is_default or only or everything]
+        if models:
+            chosen = [case for case in chosen if case.is_model]
+        elif not (only or everything):
+            chosen = [case for case in chosen if case.is_default]
+        if not chosen:
+            raise ValueError(f"no model's name contains any of {only}")
         output.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=output).close()
     if threads:

@@ -8,8 +8,8 @@ from pyops.bench.case import FASTEST, OURS, Case, Lazy, Workload, within
 from pyops.bench.cases import (
     confusion_matrix,
     cross_entropy,
+    detectors,
     heatmaps,
-    mask_rcnn,
     paste_masks,
     roi_align,
 )
@@ -97,7 +97,7 @@ def test_detections_are_compared_in_any_order():
         "scores": torch.rand(4),
         "masks": torch.rand(4, 1, 5, 5),
     }
-    assert mask_rcnn.compare({name: t.flip(0) for name, t in found.items()}, found).ok
-    assert not mask_rcnn.compare({name: t[:0] for name, t in found.items()}, found).ok
+    assert detectors.compare({name: t.flip(0) for name, t in found.items()}, found).ok
+    assert not detectors.compare({name: t[:0] for name, t in found.items()}, found).ok
     for name in found:
-        assert not mask_rcnn.compare({**found, name: found[name] + 1}, found).ok
+        assert not detectors.compare({**found, name: found[name] + 1}, found).ok

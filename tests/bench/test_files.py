@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 from torchvision.models import detection
 
-from pyops.bench.cases import mask_rcnn
+from pyops.bench.cases import detectors
 from pyops.bench.files import LONGEST_SIDE, read_photo, read_state_dict
 
 GREY = np.arange(0, 240, 10, dtype=np.uint8).reshape(4, 6)
@@ -62,10 +62,10 @@ def test_pickled_code_is_not_run(tmp_path):
 def test_weights_of_either_version_and_any_class_count(name, tmp_path):
     state = getattr(detection, name)(weights_backbone=None, num_classes=3).state_dict()
     torch.save(state, tmp_path / "weights")
-    torch.testing.assert_close(mask_rcnn.trained_model(tmp_path / "weights").state_dict(), state)
+    torch.testing.assert_close(detectors.trained_model(tmp_path / "weights").state_dict(), state)
 
 
 def test_weights_of_another_model(tmp_path):
     torch.save(torch.nn.Linear(1, 1).state_dict(), tmp_path / "weights")
     with pytest.raises(ValueError, match="does not hold torchvision's maskrcnn_resnet50_fpn"):
-        mask_rcnn.trained_model(tmp_path / "weights")
+        detectors.trained_model(tmp_path / "weights")

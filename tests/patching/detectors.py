@@ -8,7 +8,7 @@ from torchvision.models import detection
 from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 from torchvision.transforms.functional import pil_to_tensor
 
-from pyops.bench.cases.mask_rcnn import load_heads
+from pyops.bench.cases.detectors import load_heads
 from pyops.bench.files import read_photo
 
 

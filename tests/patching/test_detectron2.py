@@ -45,12 +45,28 @@ def build(architecture):
     config, levels = get_cfg(), ["p2", "p3", "p4", "p5"]
     stages = ["res2", "res3", "res4", "res5"]
     settings = {
-        "DEVICE": "cpu", "META_ARCHITECTURE": architecture, "MASK_ON": True, "BACKBONE.NAME": "build_resnet_fpn_backbone",
-        "RESNETS.DEPTH": 18, "RESNETS.RES2_OUT_CHANNELS": 64, "RESNETS.NORM": "GN", "RESNETS.OUT_FEATURES": stages, "FPN.IN_FEATURES": stages,
-        "FPN.OUT_CHANNELS": 32, "RPN.IN_FEATURES": levels, "RPN.POST_NMS_TOPK_TEST": 30, "ROI_HEADS.NAME": "StandardROIHeads",
-        "ROI_HEADS.IN_FEATURES": levels, "ROI_HEADS.NUM_CLASSES": 5, "ROI_HEADS.BATCH_SIZE_PER_IMAGE": 32, "ROI_BOX_HEAD.NAME": "FastRCNNConvFCHead",
-        "ROI_BOX_HEAD.NUM_FC": 1, "ROI_BOX_HEAD.POOLER_RESOLUTION": 3, "ROI_MASK_HEAD.CONV_DIM": 16, "ANCHOR_GENERATOR.SIZES": [[32]],
-    }  # fmt: skip
+        "DEVICE": "cpu",
+        "META_ARCHITECTURE": architecture,
+        "MASK_ON": True,
+        "BACKBONE.NAME": "build_resnet_fpn_backbone",
+        "RESNETS.DEPTH": 18,
+        "RESNETS.RES2_OUT_CHANNELS": 64,
+        "RESNETS.NORM": "GN",
+        "RESNETS.OUT_FEATURES": stages,
+        "FPN.IN_FEATURES": stages,
+        "FPN.OUT_CHANNELS": 32,
+        "RPN.IN_FEATURES": levels,
+        "RPN.POST_NMS_TOPK_TEST": 30,
+        "ROI_HEADS.NAME": "StandardROIHeads",
+        "ROI_HEADS.IN_FEATURES": levels,
+        "ROI_HEADS.NUM_CLASSES": 5,
+        "ROI_HEADS.BATCH_SIZE_PER_IMAGE": 32,
+        "ROI_BOX_HEAD.NAME": "FastRCNNConvFCHead",
+        "ROI_BOX_HEAD.NUM_FC": 1,
+        "ROI_BOX_HEAD.POOLER_RESOLUTION": 3,
+        "ROI_MASK_HEAD.CONV_DIM": 16,
+        "ANCHOR_GENERATOR.SIZES": [[32]],
+    }
     config.MODEL.merge_from_list([item for pair in settings.items() for item in pair])
     model = modeling.build_model(config)
     model.roi_heads.mask_head.predictor.weight.data *= 1000

@@ -5,13 +5,21 @@ import torch
 import torchvision
 
 import pyops
-from pyops.bench.cases.mask_rcnn import load_heads
+from pyops.bench.cases.detectors import load_heads
 from tests.helpers import Recorder, assert_same, export_to_onnx
 from tests.patching import detectors
 from tests.patching.pairs import assert_same_training, called_operators, stock_and_patched
 
 real_backends = pytest.mark.backends("cpu", "cuda")
 both_kinds = pytest.mark.parametrize("kind", ["FasterRCNN", "MaskRCNN"])
+
+
+@pytest.fixture(autouse=True)
+def _stable_ties(monkeypatch):
+    """Above 1000 boxes torchvision's NMS lists ties in any order, and random models have many."""
+    monkeypatch.setattr(
+        torch.Tensor, "sort", lambda self, *a, **k: torch.sort(self, *a, **{**k, "stable": True})
+    )
 
 
 def on_device(backend, model, images, targets):
@@ -21,6 +29,8 @@ def on_device(backend, model, images, targets):
         return tensor.to(backend.device, torch.float64 if tensor.is_floating_point() else None)
 
     images, targets = torch.utils._pytree.tree_map(move, (images, targets))
+    for target in targets:
+        target.update({name: target[name].float() for name in {"keypoints"} & set(target)})
     return model.to(backend.device, torch.float64), images, targets
 
 
@@ -216,7 +226,8 @@ def test_a_patched_detector_runs_in_onnx_runtime_at_two_sizes(tmp_path):
 
     model = OneImage(stock_and_patched(detectors.small())[1]).eval().requires_grad_(False)
     _, run = export_to_onnx(model, (torch.rand(3, 80, 100),), {"image": [1, 2]}, tmp_path)
-    for image in (torch.rand(3, 80, 100), torch.rand(3, 130, 90)):
+    # Torchvision's exported resize rounds some sizes another way. These are exact.
+    for image in (torch.rand(3, 96, 128), torch.rand(3, 64, 96)):
         torch.testing.assert_close(run(image), list(model(image)), rtol=1e-3, atol=2e-3)
 
     pyops.patch(model, masks="bool")

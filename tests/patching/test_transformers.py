@@ -61,10 +61,10 @@ def test_segformer_keeps_its_signature_and_saves_as_the_stock_model(tmp_path):
     assert_same(loaded.state_dict(), stock.state_dict())
 
 
-def test_segformer_compiles_with_no_more_breaks_and_runs_under_autocast():
+def test_segformer_compiles_whole_and_runs_under_autocast():
     inputs, models = batch(), stock_and_patched(segformer())
-    stock, patched = [torch._dynamo.explain(model)(**inputs).graph_break_count for model in models]
-    assert patched <= stock
+    expected = models[1](**inputs).loss  # A first call installs hooks, which no graph can hold.
+    assert_same(torch.compile(models[1], fullgraph=True, backend="eager")(**inputs).loss, expected)
     with torch.autocast("cpu", torch.bfloat16):
         torch.testing.assert_close(*[model(**inputs).loss for model in models], rtol=1e-2, atol=0)
 

@@ -7,26 +7,25 @@ from pyops.bench.case import Case
 from pyops.bench.cases import (
     confusion_matrix,
     cross_entropy,
+    detectors,
     heatmaps,
-    mask_rcnn,
+    nms,
     paste_masks,
+    rle,
     roi_align,
+    roi_pool,
+    segmenters,
 )
 
-OPS = (
-    *roi_align.CASES,
-    *paste_masks.CASES,
-    *cross_entropy.CASES,
-    *confusion_matrix.CASES,
-    *heatmaps.CASES,
-)
+_FAMILIES = roi_align, roi_pool, nms, paste_masks, rle, cross_entropy, confusion_matrix, heatmaps
+OPS = [case for family in _FAMILIES for case in family.CASES]
 
 
 def select(
     parts: Sequence[str] | None = None, image: Path | None = None, weights: Path | None = None
 ) -> list[Case]:
     """The cases whose name contains any of `parts`, or all of them."""
-    cases = [*OPS, mask_rcnn.case(image, weights)]
+    cases = [*OPS, *detectors.cases(image, weights), *segmenters.CASES]
     for part in parts or ():
         if not any(part in case.name for case in cases):
             names = ", ".join(case.name for case in cases)

@@ -16,6 +16,11 @@ def boxes(count: int, height: int, width: int, least: float = 16, most: float = 
     return torch.cat([corner, corner + sides], dim=1)
 
 
+def indexed_boxes(count: int, images: int, size: tuple[int, int]) -> Tensor:
+    indices = torch.arange(count)[:, None] * images // count
+    return torch.cat([indices, boxes(count, *size)], dim=1)
+
+
 def logits(shape: tuple[int, int, int, int], stride: int) -> Tensor:
     return 3 * torch.randn(*shape[:2], shape[2] // stride, shape[3] // stride)
 

@@ -75,11 +75,6 @@ def _compiled_torchvision(input: Tensor, boxes: Tensor, scale: float) -> Call:
     return compiled(function, input, boxes, scale, *_BINS, _RATIO, False)
 
 
-def _indexed_boxes(count: int, images: int, size: tuple[int, int]) -> Tensor:
-    indices = torch.arange(count)[:, None] * images // count
-    return torch.cat([indices, _inputs.boxes(count, *size)], dim=1)
-
-
 def one_level(
     device: torch.device,
     passes: Literal["forward", "backward", "both"],
@@ -93,7 +88,7 @@ def one_level(
     input = torch.randn(shape, device=device).contiguous(memory_format=memory_format)
     input.requires_grad_(passes != "forward")
     size = shape[2] * _STRIDES[0], shape[3] * _STRIDES[0]
-    boxes = _indexed_boxes(count, shape[0], size).to(device)
+    boxes = _inputs.indexed_boxes(count, shape[0], size).to(device)
     upstream = torch.randn(count, shape[1], *_BINS, device=device)
 
     functions = {OURS: pyops.roi_align, "torchvision": torchvision.ops.roi_align}
@@ -128,7 +123,7 @@ def pyramid(
         for stride in _STRIDES
     }
     features = list(maps.values())
-    boxes = list(_indexed_boxes(count, 2, size)[:, 1:].to(device).chunk(2))
+    boxes = list(_inputs.indexed_boxes(count, 2, size)[:, 1:].to(device).chunk(2))
     upstream = torch.randn(count, channels, *_BINS, device=device)
 
     def call(module: type[torch.nn.Module]) -> Call:

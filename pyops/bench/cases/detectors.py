@@ -1,7 +1,9 @@
-"""A stock Mask R-CNN beside a patched one, on a photo."""
+"""Stock detectors beside patched ones, on a photo."""
 
 import copy
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import skimage.data
 import torch
@@ -9,7 +11,7 @@ from torch import Tensor, nn
 from torchvision.models import detection
 
 import pyops
-from pyops.bench.case import Agreement, Case, Workload
+from pyops.bench.case import STOCK, Agreement, Case, Workload
 from pyops.bench.files import read_photo, read_state_dict
 
 Detections = dict[str, Tensor]
@@ -73,41 +75,51 @@ def compare(ours: Detections, theirs: Detections) -> Agreement:
     distance[theirs["labels"][:, None] != ours["labels"]] = torch.inf
     boxes, match = distance.min(1)
     scores = (theirs["scores"] - ours["scores"][match]).abs()
-    masks = torch.stack(
-        [
-            (mask - ours["masks"][i]).abs().max()
-            for mask, i in zip(theirs["masks"], match, strict=True)
-        ]
-    )
+    masks = torch.zeros_like(scores)
+    for row, mask in enumerate(theirs.get("masks", ())):
+        masks[row] = (mask - ours["masks"][match[row]]).abs().max()
     same = (boxes <= _BOX_TOLERANCE) & (scores <= _SCORE_TOLERANCE) & (masks <= _MASK_TOLERANCE)
     detail = f"{int(same.sum())} of {total} detections agree"
     if same.any():
-        detail += (
-            f", within {boxes[same].max():.0e} px, {scores[same].max():.0e} in score and "
-            f"{masks[same].max():.0e} in mask probability"
-        )
+        detail += f", within {boxes[same].max():.0e} px, {scores[same].max():.0e} in score"
+        detail += f" and {masks[same].max():.0e} in mask probability" * ("masks" in theirs)
     return Agreement(int(same.sum()) >= _SHARE_THAT_MUST_AGREE * total, detail)
 
 
-def case(image: Path | None = None, weights: Path | None = None) -> Case:
+def _inference(
+    device: torch.device, build: Any, photo: Tensor, trained: nn.Module | None
+) -> Workload:
+    pixels = photo.to(device)
+    stock = (trained or build(weights_backbone=None)).to(device)
+    if trained is None:
+        load_heads(stock, pixels)
+    patched = copy.deepcopy(stock)
+    pyops.patch(patched)
+    detect = torch.no_grad()(lambda model: model([pixels])[0])
+    return Workload(lambda: detect(patched), {STOCK: lambda: detect(stock)}, compare=compare)
+
+
+def cases(image: Path | None = None, weights: Path | None = None) -> list[Case]:
     """Reads the user's files at once, so that a wrong one is refused before any timing."""
     photo = read_photo(image or Path(skimage.data.data_dir, "astronaut.png"))
     trained = trained_model(weights) if weights else None
-
-    def build(device: torch.device) -> Workload:
-        pixels = photo.to(device)
-        stock = (trained or detection.maskrcnn_resnet50_fpn(weights_backbone=None)).to(device)
-        if trained is None:
-            load_heads(stock, pixels)
-        patched = copy.deepcopy(stock)
-        pyops.patch(patched)
-        detect = torch.no_grad()(lambda model: model([pixels])[0])
-        return Workload(
-            lambda: detect(patched), {"stock model": lambda: detect(stock)}, compare=compare
-        )
-
-    title = (
-        f"inference with ResNet-50 FPN on a {photo.shape[1]}x{photo.shape[2]} photo, "
-        f"{'trained' if weights else 'seeded'} weights"
-    )
-    return Case("mask_rcnn", title, build, is_model=True)
+    job = f"FPN inference on a {photo.shape[1]}x{photo.shape[2]} photo"
+    light = detection.fasterrcnn_mobilenet_v3_large_fpn
+    return [
+        Case(
+            "mask_rcnn",
+            f"ResNet-50 {job}, {'trained' if weights else 'seeded'} weights",
+            partial(
+                _inference, build=detection.maskrcnn_resnet50_fpn, photo=photo, trained=trained
+            ),
+            is_model=True,
+        ),
+        Case(
+            "faster_rcnn",
+            f"MobileNetV3 {job}, seeded weights",
+            partial(_inference, build=light, photo=photo, trained=None),
+            cpu={STOCK: 1.5},
+            is_model=True,
+            is_default=False,
+        ),
+    ]
