@@ -13,6 +13,8 @@ RUNS = {f"{d}-{case.name}": (case, torch.device(d)) for d in DEVICES for case in
 def run(request):
     case, device = RUNS[request.param]
     workload = case.workload(device)
+    if not workload.peers:
+        pytest.skip("no peer is installed")
     name, peer = next(iter(workload.peers.items()))
     agreement = workload.compare(workload.ours(), peer())
     return (

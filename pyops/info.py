@@ -12,7 +12,7 @@ import pyops
 from pyops import _native
 from pyops._libraries import CUDA_PROBLEM, INSTRUCTION_SET
 
-_PEERS = ("torchvision", "torchmetrics", "transformers", "onnxruntime")
+_PEERS = ("torchvision", "torchmetrics", "transformers", "onnxruntime", "pycocotools")
 
 
 def _processor() -> str:

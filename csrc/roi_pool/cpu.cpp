@@ -13,7 +13,12 @@ namespace {
 using namespace cpu;
 
 // With fewer channels, they are taken singly.
-constexpr int kLeastForVectors = 3;
+constexpr int kLeastForVectors = 8;
+
+// Sources are [block of channels][box][bin][channel], so that each task's are one run.
+int* sources_of(const Problem& problem, int64_t box, int64_t first, int channels) {
+  return problem.sources + (first * problem.pooled.size[0] + box * channels) * problem.bins();
+}
 
 // Boxes of one image, and the rectangle that holds them.
 struct Group {
@@ -79,7 +84,7 @@ PYOPS_FLATTEN void pool_box(const Problem& problem, const Group& group, const Re
   const int width = int(problem.map.size[3]);
   for (int i = 0; i < region.y.bins; ++i) {
     const Range rows = region.y[i];
-    for (int j = 0; j < region.x.bins; ++j, values += N, sources += problem.map.size[1]) {
+    for (int j = 0; j < region.x.bins; ++j, values += N, sources += channels) {
       const Range columns = region.x[j];
       Maximum<V, I> maximum{splat<V>(region.initial(rows, columns)), I{} - 1};
       for (int y = rows.begin; y < rows.end && !columns.empty(); ++y) {
@@ -129,11 +134,44 @@ void pool(const Problem& problem, Context& context) {
     }
     for (const int k : group.boxes) {
       pool_box<N>(problem, group, plan.regions[k], packed[worker], values[worker],
-                  problem.sources_of(k, 0, first), channels);
+                  sources_of(problem, k, first, channels), channels);
       unpack<N>(values[worker], Strip<T>{pooled.at<T>(k, first), pooled.stride[1], pooled.stride[3],
                                          channels, problem.bins()});
     }
   });
+}
+
+// Adds one box's grads[bin][N] to `sums`, which is [pixel][N] over `pixels` of the plane.
+template <int N, class A>
+PYOPS_FLATTEN void add_box(const Problem& problem, const Region<A>& region, const int* sources,
+                           const A* grads, int channels, Range pixels, A* sums, Prefetcher next) {
+  const int width = int(problem.map.size[3]);
+  for (int i = 0; i < region.y.bins; ++i) {
+    const Range rows = region.y[i];
+    for (int j = 0; j < region.x.bins; ++j, sources += channels, grads += N) {
+      next.step();
+      if constexpr (N > 1) {
+        // In a small bin, a vector for each pixel is less work than a scalar for each channel.
+        const Range columns = region.x[j];
+        if (channels == N && int64_t(rows.size()) * columns.size() <= 2 * N) {
+          const auto at = __builtin_convertvector(load_bits<Vec<int, N>>(sources),
+                                                  decltype(Vec<A>() < Vec<A>()));
+          const Vec<A> grad = load(grads);
+          for (int y = rows.begin; y < rows.end; ++y) {
+            for (int pixel = y * width + columns.begin; pixel < y * width + columns.end; ++pixel) {
+              A* const sum = sums + int64_t(pixel - pixels.begin) * N;
+              store(sum, load(sum) + (at == pixel ? grad : Vec<A>{}));
+            }
+          }
+          continue;
+        }
+      }
+      for (int c = 0; c < channels; ++c) {
+        if (pixels.contains(sources[c]))
+          sums[int64_t(sources[c] - pixels.begin) * N + c] += grads[c];
+      }
+    }
+  }
 }
 
 template <int N, class T>
@@ -144,7 +182,8 @@ void scatter(const Problem& problem, Context& context) {
   const int64_t blocks = ceil_div(map.size[1], N), size = map.size[2] * map.size[3];
   const Tasks tasks(map.size[0] * blocks, map.size[1] * (0.3 * map.size[0] * size +
                                                          double(pooled.size[0]) * problem.bins()));
-  const PerWorker<A> sums(context, tasks, size * N);
+  const PerWorker<A> sums(context, tasks, size * N),
+      grads(context, tasks, int64_t(problem.bins()) * N);
   tasks.run([&](int64_t task, int worker) {
     const int64_t n = task / blocks, first = task % blocks * N;
     const int channels = int(std::min<int64_t>(N, map.size[1] - first));
@@ -161,17 +200,19 @@ void scatter(const Problem& problem, Context& context) {
     A* const sum = sums[worker];
     std::fill_n(sum, (end - begin) * N, A(0));
     for (const int k : group->second.boxes) {
-      for (int bin = 0; bin < problem.bins(); ++bin) {
-        const int* sources = problem.sources_of(k, bin, first);
-        prefetch(sources, problem.bins() * pooled.size[1]);
-        const T* grad =
-            pooled.at<T>(k, first, bin / int(pooled.size[3]), bin % int(pooled.size[3]));
-        for (int c = 0; c < channels; ++c) {
-          const int64_t pixel = sources[c] - begin;
-          if (pixel >= 0 && pixel < end - begin)
-            sum[pixel * N + c] += A(grad[c * pooled.stride[1]]);
-        }
+      const int columns = int(pooled.size[3]);
+      const bool is_flat = pooled.stride[2] == columns * pooled.stride[3];
+      for (int i = 0; i < (is_flat ? 1 : pooled.size[2]); ++i) {
+        pack<N>(Strip<const T>{pooled.at<T>(k, first, i), pooled.stride[1], pooled.stride[3],
+                               channels, is_flat ? problem.bins() : columns},
+                grads[worker] + i * columns * N);
       }
+      // Boxes of one image usually follow each other.
+      const bool has_next = k + 1 < pooled.size[0] && is_flat && pooled.stride[1] == problem.bins();
+      const Prefetcher next(pooled.at<T>(k + has_next, first),
+                            has_next * sizeof(T) * channels * problem.bins(), problem.bins());
+      add_box<N>(problem, plan.regions[k], sources_of(problem, k, first, channels), grads[worker],
+                 channels, {int(begin), int(end)}, sum, next);
     }
     clear(strip(0, begin));
     unpack<N>(sum, strip(begin, end));

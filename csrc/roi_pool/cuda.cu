@@ -18,6 +18,11 @@ struct Params {
   Latch* latch;
 };
 
+// Sources are [box][bin][channel].
+__device__ __forceinline__ int* source_of(const Problem& problem, int64_t box, int bin, int64_t c) {
+  return problem.sources + (box * problem.bins() + bin) * problem.pooled.size[1] + c;
+}
+
 template <class A>
 __device__ __forceinline__ Region<A> locate_block(const Params& params) {
   return locate<A>(params.problem, blockIdx.x, [&](const WrongValue& wrong) {
@@ -29,7 +34,7 @@ template <class T, class A>
 __device__ __forceinline__ void write_bin(const Problem& problem, int64_t c, int i, int j,
                                           const Maximum<A, int>& maximum) {
   *problem.pooled.at<T>(blockIdx.x, c, i, j) = T(maximum.value);
-  *problem.sources_of(blockIdx.x, i * int(problem.pooled.size[3]) + j, c) = maximum.source;
+  *source_of(problem, blockIdx.x, i * int(problem.pooled.size[3]) + j, c) = maximum.source;
 }
 
 // A block takes a box and 32 channels, and a warp one bin at a time.
@@ -111,7 +116,7 @@ __device__ __forceinline__ void add_bins(const Problem& problem, int k, int64_t 
   const int width = int(problem.map.size[3]);
   for (int i = bins_y.begin; i < bins_y.end; ++i) {
     for (int j = bins_x.begin; j < bins_x.end; ++j) {
-      const int source = *problem.sources_of(k, i * int(problem.pooled.size[3]) + j, c);
+      const int source = *source_of(problem, k, i * int(problem.pooled.size[3]) + j, c);
       const int y = source / width, x = source % width;
       if (source < 0 || !rows.contains(y) || !columns.contains(x)) continue;
       sums[(y - rows.begin) * kTileSide + x - columns.begin][lane_index()] +=

@@ -24,6 +24,17 @@ def _same_counts(ours: Tensor, theirs: Tensor) -> Agreement:
     )
 
 
+def _with_cupy(
+    prediction: Tensor, target: Tensor, classes: int, ignore_index: int | None
+) -> Tensor:
+    import cupy
+
+    predicted, truth = cupy.from_dlpack(prediction), cupy.from_dlpack(target)
+    pairs = truth * classes + (predicted.argmax(1) if predicted.ndim > truth.ndim else predicted)
+    pairs = pairs.ravel() if ignore_index is None else pairs[truth != ignore_index]
+    return torch.from_dlpack(cupy.bincount(pairs, minlength=classes**2).reshape(classes, classes))
+
+
 def counting(
     device: torch.device,
     stride: int | None,
@@ -54,6 +65,8 @@ def counting(
             with_argmax, partial(multiclass_confusion_matrix, validate_args=False)
         )
     peers["plain torch"] = partial(with_argmax, reference.confusion_matrix)
+    if device.type == "cuda" and stride in (None, 1) and find_spec("cupy"):
+        peers["CuPy"] = partial(_with_cupy, prediction, target, shape[1], ignore_index)
     ours = partial(pyops.confusion_matrix, prediction, target, shape[1], ignore_index=ignore_index)
     return Workload(ours, peers, prediction.nbytes + target.nbytes, _same_counts)
 

@@ -122,4 +122,14 @@ def cases(image: Path | None = None, weights: Path | None = None) -> list[Case]:
             is_model=True,
             is_default=False,
         ),
+        Case(
+            "faster_rcnn/no_threshold",
+            "the same with box_score_thresh=0, so that 90,000 boxes reach NMS",
+            partial(
+                _inference, build=partial(light, box_score_thresh=0), photo=photo, trained=None
+            ),
+            cpu={STOCK: 1.5},
+            is_model=True,
+            is_default=False,
+        ),
     ]
