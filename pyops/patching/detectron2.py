@@ -66,7 +66,7 @@ class _Masks(ROIMasks):
 
 def _postprocess(results: Any, *args: Any, **kwargs: Any) -> Any:
     fields = dict(results.get_fields())
-    masks = fields.get("pred_masks")
+    masks: Any = fields.get("pred_masks")
     if isinstance(masks, Tensor) or type(masks) is ROIMasks:
         fields["pred_masks"] = _Masks(masks[:, 0] if isinstance(masks, Tensor) else masks.tensor)
     return postprocessing.detector_postprocess(

@@ -67,7 +67,7 @@ def _keypoints(maps: Tensor, rois: Tensor) -> list[Tensor]:
 
 
 def _heads_forward(stock: Method) -> Method:
-    inner = {
+    inner: dict[str, dict[str, Any]] = {
         "maskrcnn_loss": {"project_masks_on_boxes": _mask_targets},
         "keypointrcnn_inference": {"heatmaps_to_keypoints": _keypoints},
     }

@@ -77,7 +77,10 @@ def overlaps(device: torch.device, count: int = 100, size: tuple[int, int] = _SI
 
         return iou(_encode(a), _encode(b), [0] * len(b))
 
-    peers = {"plain torch": partial(reference.mask_iou, a, b), **_if_installed(with_pycocotools)}
+    peers: dict[str, Call] = {
+        "plain torch": partial(reference.mask_iou, a, b),
+        **_if_installed(with_pycocotools),
+    }
     return Workload(partial(pyops.mask_iou, a, b), peers, a.nbytes + b.nbytes, within(1e-6))
 
 
