@@ -24,8 +24,9 @@ install: $(ENVIRONMENT)
 	$(PYTHON) -m pip install --quiet --no-deps mmpose==1.3.2  # Only its decoders, as oracles.
 	touch $@
 
+# Two processes share the cores, so idle threads must not spin.
 test: install
-	$(PYTHON) -m pytest $(ARGS)
+	OMP_WAIT_POLICY=passive $(PYTHON) -m pytest -n 2 --dist worksteal -p no:benchmark $(ARGS)
 
 bench: install
 	$(PYTHON) -m pyops bench --output "$(RESULTS)" $(ARGS)

@@ -36,6 +36,7 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_collection_modifyitems(config, items):
+    items.sort(key=lambda item: item.path.name != "test_variants.py")  # The longest go first.
     if chosen := config.getoption("backend"):
         items[:] = [
             item

@@ -1,6 +1,6 @@
 // Argmax and the confusion matrix on the CPU. Predictions are counted a tile at a time, and are
 // never stored.
-#include "common/cpu/logits.h"
+#include "common/cpu/sweep.h"
 #include "confusion_matrix/kernels.h"
 
 namespace pyops::confusion_matrix {

@@ -1,7 +1,7 @@
 // What the CPU kernels read for each pixel of a tile, apart from its logits.
 #pragma once
 
-#include "common/cpu/logits.h"
+#include "common/cpu/sweep.h"
 #include "cross_entropy/math.h"
 
 namespace pyops::cross_entropy {

@@ -86,7 +86,8 @@ __global__ void __launch_bounds__(kThreads, sizeof(In) == 8 ? 2 : 4)
 
 // A warp gathers one mask cell's gradient from the rectangle of pixels that it has a weight on.
 template <class T>
-__global__ void __launch_bounds__(kThreads) gather_cells(const __grid_constant__ Problem problem) {
+__global__ void __launch_bounds__(kThreads, 2)
+    gather_cells(const __grid_constant__ Problem problem) {
   using A = Acc<T>;
   const int width = int(problem.masks.size[2]), cell = blockIdx.x * kWarps + warp_index();
   const int row = cell / width, column = cell % width;

@@ -1,5 +1,6 @@
 """Builds the test-only targets of libraries.cmake on demand."""
 
+import fcntl
 import functools
 import os
 import subprocess
@@ -9,7 +10,6 @@ from pathlib import Path
 from pyops._native import instruction_sets
 
 ROOT = Path(__file__).parents[2]
-FOLDER = ROOT / "build" / f"testing-{sys.implementation.cache_tag}"
 
 
 def _cmake(*arguments):
@@ -20,19 +20,22 @@ def _cmake(*arguments):
 
 
 @functools.cache
-def _configure():
-    _cmake(
-        f"-S{ROOT}",
-        f"-B{FOLDER}",
-        "-GNinja",
-        f"-DPython_EXECUTABLE={sys.executable}",
-        f"-DPYOPS_TESTING_ISA={instruction_sets()[0]}",
-    )
-
-
-@functools.cache
 def build(*targets):
-    """Brings `targets` up to date, and returns the folder that they are in."""
-    _configure()
-    _cmake("--build", FOLDER, "--target", *targets)
-    return FOLDER
+    """Brings `targets` up to date, and returns the folder that they are in.
+
+    Test processes take turns in a folder. The slow, sanitized libraries have their own.
+    """
+    kind = "sanitized" if targets[0].endswith("_sanitized") else "testing"
+    folder = ROOT / "build" / f"{kind}-{sys.implementation.cache_tag}"
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        _cmake(
+            f"-S{ROOT}",
+            f"-B{folder}",
+            "-GNinja",
+            f"-DPython_EXECUTABLE={sys.executable}",
+            f"-DPYOPS_TESTING_ISA={instruction_sets()[0]}",
+        )
+        _cmake("--build", folder, "--target", *targets)
+    return folder

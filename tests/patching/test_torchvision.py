@@ -17,9 +17,11 @@ both_kinds = pytest.mark.parametrize("kind", ["FasterRCNN", "MaskRCNN"])
 @pytest.fixture(autouse=True)
 def _stable_ties(monkeypatch):
     """Above 1000 boxes torchvision's NMS lists ties in any order, and random models have many."""
-    monkeypatch.setattr(
-        torch.Tensor, "sort", lambda self, *a, **k: torch.sort(self, *a, **{**k, "stable": True})
-    )
+
+    def sort(self, dim=-1, descending=False, stable=True):
+        return torch.sort(self, dim=dim, descending=descending, stable=True)
+
+    monkeypatch.setattr(torch.Tensor, "sort", sort)
 
 
 def on_device(backend, model, images, targets):

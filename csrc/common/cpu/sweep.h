@@ -1,0 +1,116 @@
+// Walking over logits of any layout, resized or not.
+#pragma once
+
+#include <vector>
+
+#include "common/cpu/resize.h"
+
+namespace pyops::cpu {
+
+// Visits every pixel's logits once, in tasks that depend on the shapes alone.
+template <class T>
+class Sweep {
+  using A = Acc<T>;
+
+ public:
+  // `cost` is the nanoseconds that the visitor spends on a logit.
+  Sweep(const Logits& logits, double cost)
+      : logits_(logits),
+        flat_(logits.values),
+        parts_(logits.resized ? ceil_div(logits.height, logits.values.size[2] * kTileRows) : 0),
+        count_(logits.resized ? logits.values.size[0] * logits.values.size[2] * parts_
+                              : flat_.count()),
+        tasks_(count_, logits.pixels() * (1 + logits.classes() * cost), 16) {}
+
+  int64_t count() const { return count_; }
+  const Tasks& tasks() const { return tasks_; }
+
+  // Calls visit(task, worker, tile, read). Then read(f) calls f(vector, first, count, logit) for
+  // each vector's groups of classes in order, where logit(j) is the vector of class first + j.
+  template <class Visit>
+  void run(Context& context, Visit visit) const {
+    if (logits_.resized) return run_resized(context, visit);
+    tasks_.run([&](int64_t task, int worker) {
+      const Tile<A> tile = flat_[task];
+      visit(task, worker, tile, [&](auto f) { read_flat(tile, f); });
+    });
+  }
+
+ private:
+  template <class F>
+  PYOPS_INLINE void read_flat(const Tile<A>& tile, F f) const {
+    const View& map = logits_.values;
+    const int64_t step = map.stride[1];
+    const int whole = map.stride[3] == 1 ? tile.columns / kLanes<A> : 0;
+    for_each_group({0, logits_.classes()}, [&](int first, auto count) {
+      const T* source = map.at<T>(tile.n, first, 0, tile.x);
+      // The processor's own prefetcher never gets going on runs this short. This asks for the next
+      // group, which after the last is the next tile's first.
+      const int later = logits_.classes() - first - kGroup;
+      const int64_t ahead = later > 0 ? kGroup * step : tile.columns - first * step;
+      const int rows = std::min(later > 0 ? later : logits_.classes(), kGroup);
+      for (int v = 0; v < whole; ++v, source += kLanes<A>) {
+        for (int j = 0; j < rows; ++j) prefetch(source, ahead + j * step);
+        f(v, first, count, [&](int j) { return load(source + j * step); });
+      }
+    });
+    for_each_transposed<T>(map, tile, whole, [&](int v, Range classes, const A* values) {
+      for_each_group(classes, [&](int first, auto count) {
+        const A* source = values + (first - classes.begin) * kLanes<A>;
+        f(v, first, count, [&](int j) { return load(source + j * kLanes<A>); });
+      });
+    });
+  }
+
+  template <class F>
+  PYOPS_INLINE void read_resized(const RowPair<T>& pair, const Sample<A>* columns,
+                                 const Tile<A>& tile, F f) const {
+    const ResizeAxis<A> down = logits_.down<A>();
+    A fractions[kTileRows];
+    for (int row = 0; row < tile.rows; ++row) fractions[row] = down.sample(tile.y + row).fraction;
+    const int per_row = tile.vectors_per_row(), classes = logits_.classes();
+    for (int v = 0; v < per_row; ++v) {
+      for (int block = 0; block < classes; block += kBlock) {
+        Vec<A> rows[2][kBlock];
+        pair.stretch(columns + tile.x + v * kLanes<A>, block, rows);
+        for_each_group({block, std::min(block + kBlock, classes)}, [&](int first, auto count) {
+          const Vec<A>*upper = rows[0] + (first - block), *lower = rows[1] + (first - block);
+          for (int row = 0; row < tile.rows; ++row) {
+            f(row * per_row + v, first, count,
+              [&](int j) { return interpolate(upper[j], lower[j], fractions[row]); });
+          }
+        });
+      }
+    }
+  }
+
+  template <class Visit>
+  void run_resized(Context& context, Visit visit) const {
+    const Sample<A>* columns = sample_columns<A>(logits_, context);
+    const PerWorker<A> memory(context, tasks_, 2 * RowPair<T>::row_size(logits_));
+    std::vector<RowPair<T>> pairs;
+    for (int worker = 0; worker < tasks_.workers(); ++worker) {
+      pairs.emplace_back(logits_, memory[worker]);
+    }
+    const ResizeAxis<A> down = logits_.down<A>();
+    tasks_.run([&](int64_t task, int worker) {
+      const int64_t n = task / parts_ / down.cells, part = task % parts_;
+      const int cell = int(task / parts_ % down.cells);
+      const Range band = down.band(cell);
+      const Range rows{int(band.begin + band.size() * part / parts_),
+                       int(band.begin + band.size() * (part + 1) / parts_)};
+      for_each_tile<A>(logits_, n, rows, [&](const Tile<A>& tile) {
+        pairs[worker].move_to(n, cell);
+        visit(task, worker, tile, [&](auto f) { read_resized(pairs[worker], columns, tile, f); });
+      });
+    });
+  }
+
+  const Logits& logits_;
+  FlatTiles<A> flat_;
+  int64_t parts_;  // Tasks for each band.
+  int64_t count_;
+  Tasks tasks_;
+};
+
+}  // namespace pyops::cpu

@@ -1,0 +1,145 @@
+// Tiles of pixels, with pixels on the vector lanes, and reading maps of any layout into them.
+#pragma once
+
+#include "common/cpu/block.h"
+#include "common/cpu/parallel.h"
+#include "common/cpu/vector_math.h"
+#include "common/logits.h"
+
+namespace pyops::cpu {
+
+// A tile's running values stay in the first-level cache.
+constexpr int kTilePixels = 1024;
+// The shape of a resized tile, whose rows all lie between the same two rows of logits.
+constexpr int kTileRows = 8, kTileColumns = kTilePixels / kTileRows;
+// Classes that are transposed at a time.
+constexpr int kBlock = 16;
+
+template <class A>
+constexpr int kTileVectors = kTilePixels / kLanes<A>;
+
+// A rectangle of pixels. Each of its rows is padded to whole vectors.
+template <class A>
+struct Tile {
+  int64_t n, y, x;
+  int rows, columns;
+
+  int vectors_per_row() const { return ceil_div(columns, kLanes<A>); }
+  int vectors() const { return rows * vectors_per_row(); }
+
+  // Calls f(vector, y, x, count) for each vector, where `count` is the pixels left in its row.
+  template <class F>
+  PYOPS_INLINE void for_each_vector(F f) const {
+    for (int row = 0, v = 0; row < rows; ++row) {
+      for (int i = 0; i < columns; i += kLanes<A>) f(v++, y + row, x + i, columns - i);
+    }
+  }
+
+  // For the labels of the next flat tile, in a step for each vector.
+  Prefetcher next_labels(const View& map) const {
+    return dispatch_integer(map.dtype, [&]<class T>(T) {
+      const int64_t count = std::min<int64_t>(map.size[3] - x - columns, columns);
+      if (rows > 1 || map.stride[3] != 1) return Prefetcher();
+      return Prefetcher(map.at<T>(n, 0, y, x + columns), count * sizeof(T), vectors());
+    });
+  }
+
+  // Sets the tile's entries of `out` to convert(value in `map`), and the padding to `fill`.
+  template <class T, class Out, class Convert>
+  PYOPS_INLINE void gather(const View& map, Out* __restrict out, Out fill, Convert convert) const {
+    const int count = columns, padded = vectors_per_row() * kLanes<A>;
+    const int64_t step = map.stride[3];
+    for (int row = 0; row < rows; ++row, out += padded) {
+      const T* source = map.at<T>(n, 0, y + row, x);
+      if (step == 1) {
+        for (int i = 0; i < count; ++i) out[i] = convert(source[i]);
+      } else {
+        for (int i = 0; i < count; ++i) out[i] = convert(source[i * step]);
+      }
+      std::fill(out + count, out + padded, fill);
+    }
+  }
+
+  // The tile's entries of a map of any dtype.
+  [[gnu::noinline]] void read(const View& map, A* out) const {
+    const auto as = [&]<class T>(T) { gather<T>(map, out, A(0), [](T v) { return A(v); }); };
+    if (map.dtype >= DType::Bool) return dispatch_integer(map.dtype, as);
+    dispatch_float(map.dtype, [&]<class T>() { as(T()); });
+  }
+
+  // The tile's classes, kIgnored or kWrong. Returns whether any is wrong.
+  [[gnu::noinline]] bool read(const Labels labels, int* out) const {
+    dispatch_integer(labels.values.dtype, [&]<class T>(T) {
+      gather<T>(labels.values, out, kIgnored, [&](T label) { return labels.classify(label); });
+    });
+    int least = 0;
+    for (int i = 0, end = vectors() * kLanes<A>; i < end; ++i) least = std::min(least, out[i]);
+    return least == kWrong;
+  }
+
+  void report(Latch* latch, const Labels& labels, int entry) const {
+    const int padded = vectors_per_row() * kLanes<A>;
+    const int64_t line = n * labels.values.size[2] + y + entry / padded;
+    cpu::report(latch, labels.wrong(line * labels.values.size[3] + x + entry % padded));
+  }
+};
+
+// Cuts a flattened [N, C, 1, P] map into tiles, by its shape alone.
+template <class A>
+class FlatTiles {
+ public:
+  explicit FlatTiles(const View& map) : images_(map.size[0]), width_(map.size[3]) {
+    // Few pixels of many classes must still make enough tasks.
+    while (map.size[1] > 64 && columns_ > kLanes<A> && count() < 16) columns_ /= 2;
+  }
+
+  int64_t count() const { return images_ * ceil_div(width_, columns_); }
+
+  Tile<A> operator[](int64_t index) const {
+    const int64_t per_image = ceil_div(width_, columns_), x = index % per_image * columns_;
+    return {index / per_image, 0, x, 1, int(std::min<int64_t>(columns_, width_ - x))};
+  }
+
+ private:
+  int64_t images_, width_;
+  int columns_ = kTilePixels;
+};
+
+// Some classes of a vector of pixels, as a strip that `pack` turns into one vector for each class.
+template <class T, class A>
+Strip<T> classes_of(const View& map, const Tile<A>& tile, int vector, Range classes) {
+  const int offset = vector * kLanes<A>;
+  return {map.at<T>(tile.n, classes.begin, 0, tile.x + offset), map.stride[3], map.stride[1],
+          std::min(tile.columns - offset, kLanes<A>), classes.size()};
+}
+
+// Calls f(vector, classes, values) for runs of classes of the tile's vectors from `begin` on.
+// `values` is a copy with one vector for each class of the run.
+template <class T, class A, class F>
+PYOPS_INLINE void for_each_transposed(const View& map, const Tile<A>& tile, int begin, F f) {
+  constexpr int kRun = 16 * kBlock;
+  alignas(64) A values[kRun * kLanes<A>];
+  const int classes = int(map.size[1]);
+  // Few classes are copied one value at a time. A vector's load would stall on those stores, so
+  // several vectors are copied before the first is used.
+  const int batch = classes < kLanes<A> ? kRun / kLanes<A> : 1;
+  for (int from = begin; from < tile.vectors(); from += batch) {
+    const int to = std::min(from + batch, tile.vectors());
+    for (int first = 0; first < classes; first += kRun) {
+      const Range run{first, std::min(first + kRun, classes)};
+      const int size = run.size() * kLanes<A>;
+      for (int v = from; v < to; ++v) {
+        const Strip<const T> strip = classes_of<const T>(map, tile, v, run);
+        // The same share of the vector after next, in the order of its addresses if it is dense.
+        const bool has_next = map.stride[1] == 1 && tile.x + (v + 2) * kLanes<A> < map.size[3];
+        for (int i = 0; i < size && has_next; i += 64 / sizeof(T)) {
+          prefetch(strip.data - first, (2 * map.stride[3] + first) * kLanes<A> + i);
+        }
+        pack<kLanes<A>>(strip, values + (v - from) * size);
+      }
+      for (int v = from; v < to; ++v) f(v, run, values + (v - from) * size);
+    }
+  }
+}
+
+}  // namespace pyops::cpu
