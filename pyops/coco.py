@@ -65,6 +65,7 @@ def to_coco(
             f"to_coco: outputs must be a list of {len(image_ids)} dicts, like image_ids, "
             f"got {describe(outputs)} of length {len(outputs)}"
         )
+    category_ids = _plain(category_ids)
     records = []
     for index, (found, image_id) in enumerate(zip(outputs, image_ids, strict=True)):
         if not (isinstance(found, Mapping) and {"boxes", "scores", "labels"} <= set(found)):
@@ -72,7 +73,7 @@ def to_coco(
                 f"to_coco: outputs[{index}] must be a dict with boxes, scores and labels, got "
                 f"{list(found) if isinstance(found, Mapping) else describe(found)}"
             )
-        columns = _columns(found, _plain(category_ids))
+        columns = _columns(found, category_ids)
         if len(set(lengths := [len(column) for column in columns.values()])) > 1:
             raise ValueError(
                 f"to_coco: outputs[{index}] must have entries of one length, got {lengths}"

@@ -71,8 +71,16 @@ class Case:
         return self.build(device)
 
 
-#: The slack of small cases.
-DISPATCH, DISPATCH_WITH_BACKWARD = 25e-6, 75e-6
+def small_case(
+    name: str,
+    title: str,
+    build: Callable[[torch.device], Workload],
+    peer: str,
+    *,
+    backward: bool = False,
+) -> Case:
+    """A case in which dispatch dominates, so that it only has to stay close to `peer`."""
+    return Case(name, title, build, {peer: 1}, {peer: 1}, slack=75e-6 if backward else 25e-6)
 
 
 class Lazy(functools.partial):

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pyops.ops._arguments import sum_dtype
+
 
 def is_exporting() -> bool:
     tracing = torch.jit.is_tracing() or torch.compiler.is_exporting()
@@ -52,7 +54,7 @@ def roi_align(
         "spatial_scale": float(scale),
     }
     # The node wants boxes of the features' type, and 16 bits are too few for them.
-    wide = input.to(torch.promote_types(input.dtype, torch.float32))
+    wide = input.to(sum_dtype(input))
     pooled = _node(
         "RoiAlign", (wide, boxes[:, 1:].to(wide.dtype), boxes[:, 0].long()), attributes, run
     )

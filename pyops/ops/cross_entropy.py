@@ -74,17 +74,20 @@ def _loss(
     options: tuple[Any, ...],
 ) -> Tensor:
     for name, factor in ("weight", weight), ("pixel_weight", pixel_weight):
-        if factor is None or not tensor(op, name, factor).requires_grad:
-            continue
-        if torch.is_grad_enabled():
+        if (
+            factor is not None
+            and tensor(op, name, factor).requires_grad
+            and torch.is_grad_enabled()
+        ):
             raise ValueError(
                 f"{op}: {name} must not require a gradient, got {describe(factor)} that does. "
                 "Detach it, or to learn it, multiply the result of reduction='none' by it"
             )
-    if tensor(op, "input", input).dim() == 1 and tensor(op, "target", target).dim() == 0:
+    input, target = tensor(op, "input", input), tensor(op, "target", target)
+    if input.dim() == 1 and target.dim() == 0:
         factors = None if pixel_weight is None else pixel_weight[None]
         return _loss(op, input[None], target[None], weight, factors, options).squeeze(0)
-    return _cross_entropy(input, tensor(op, "target", target), weight, pixel_weight, *options)[0]
+    return _cross_entropy(input, target, weight, pixel_weight, *options)[0]
 
 
 def _fake(

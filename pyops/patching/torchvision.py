@@ -13,6 +13,7 @@ from torchvision.models.detection.generalized_rcnn import GeneralizedRCNN
 
 from pyops.nn import RoIAlign, RoIPool
 from pyops.nn.multiscale_roi_align import pool_named_levels
+from pyops.ops._arguments import sum_dtype
 from pyops.ops.heatmaps import heatmaps_to_keypoints
 from pyops.ops.nms import batched_nms
 from pyops.ops.paste_masks import paste_masks
@@ -57,7 +58,7 @@ def _mask_targets(masks: Tensor, boxes: Tensor, matches: Tensor, size: int) -> T
     """Reads the masks as they are; torchvision first copies them all to the boxes' type."""
     if masks.dtype not in (torch.uint8, torch.bool) or boxes.dtype == torch.float64:
         masks = masks.to(boxes.dtype)
-    indices = matches[:, None].to(torch.promote_types(boxes.dtype, torch.float32))
+    indices = matches[:, None].to(sum_dtype(boxes))
     rois = torch.cat([indices, boxes], dim=1)
     return roi_align(masks[:, None].to(boxes.device), rois, size)[:, 0].to(boxes.dtype)
 

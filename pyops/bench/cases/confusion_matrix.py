@@ -9,7 +9,7 @@ from torch import Tensor
 
 import pyops
 from pyops import reference
-from pyops.bench.case import DISPATCH, FASTEST, FLOOR, Agreement, Case, Workload, within
+from pyops.bench.case import FASTEST, FLOOR, Agreement, Case, Workload, small_case, within
 from pyops.bench.cases import _inputs
 
 _METRICS = "torchmetrics"
@@ -112,13 +112,11 @@ CASES = (
         cuda={_METRICS: 10},
         is_default=False,
     ),
-    Case(
+    small_case(
         "confusion_matrix/small",
         "1x16x16 labels, 3 classes",
         partial(counting, stride=None, shape=(1, 3, 16, 16)),
-        cpu={FASTEST: 1},
-        cuda={FASTEST: 1},
-        slack=DISPATCH,
+        FASTEST,
     ),
     Case(
         "upsample_argmax", "4x19x128x256 to 512x1024", argmax, cpu={FASTEST: 2}, cuda={FASTEST: 2}

@@ -9,13 +9,13 @@ from torch import Tensor
 import pyops
 from pyops import reference
 from pyops.bench.case import (
-    DISPATCH_WITH_BACKWARD,
     FASTEST,
     FLOOR,
     Case,
     Workload,
     compiled,
     forward_and_backward,
+    small_case,
     within,
 )
 from pyops.bench.cases import _inputs
@@ -79,13 +79,12 @@ def _cases(stride: int, ratio: float, cuda: dict[str, float]) -> list[Case]:
         )
         for suffix, (size, build, wanted) in variants.items()
     ]
-    small = Case(
+    small = small_case(
         f"{name}/small",
         f"loss and gradient, 1x3x16x16{source}",
         partial(loss, shape=(1, 3, 16, 16), stride=stride, every_peer=False),
-        cpu={_EAGER: 1},
-        cuda={_EAGER: 1},
-        slack=DISPATCH_WITH_BACKWARD,
+        _EAGER,
+        backward=True,
     )
     return [*full, small]
 

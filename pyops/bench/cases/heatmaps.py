@@ -11,13 +11,13 @@ from torchvision.models.detection import roi_heads
 import pyops
 from pyops import reference
 from pyops.bench.case import (
-    DISPATCH,
     FASTEST,
     Agreement,
     Call,
     Case,
     Workload,
     forward_and_backward,
+    small_case,
     within,
 )
 from pyops.bench.cases import _inputs
@@ -100,13 +100,11 @@ def peaks(device: torch.device, shape: tuple[int, int, int, int] = (4, 80, 128, 
 CASES = (
     Case("decode_heatmaps", "256x17x64x48", decoding, cpu={_BARE: 3, _PLAIN: 2}, cuda={_PLAIN: 3}),
     Case("decode_heatmaps/udp", "the same with ViTPose's blur", udp_decoding, cpu={_VITPOSE: 50}),
-    Case(
+    small_case(
         "decode_heatmaps/small",
         "1x17x64x48",
         partial(decoding, shape=(1, *_POSE[1:])),
-        cpu={FASTEST: 1},
-        cuda={FASTEST: 1},
-        slack=DISPATCH,
+        FASTEST,
     ),
     Case(
         "soft_argmax",

@@ -6,7 +6,7 @@ import torch
 import torchvision
 
 import pyops
-from pyops.bench.case import DISPATCH, Case, Workload, within
+from pyops.bench.case import Case, Workload, small_case, within
 from pyops.bench.cases import _inputs
 
 
@@ -33,12 +33,10 @@ CASES = (
         cpu={"torchvision": 4},
         cuda={"torchvision": 2},
     ),
-    Case(
+    small_case(
         "nms/small",
         "10 boxes",
         partial(suppression, count=10),
-        cpu={"torchvision": 1},
-        cuda={"torchvision": 1},
-        slack=DISPATCH,
+        "torchvision",
     ),
 )

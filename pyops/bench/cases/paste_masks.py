@@ -8,7 +8,7 @@ from torchvision.models.detection.roi_heads import paste_masks_in_image
 
 import pyops
 from pyops import reference
-from pyops.bench.case import DISPATCH, FASTEST, Call, Case, Workload, compiled, within
+from pyops.bench.case import FASTEST, Call, Case, Workload, compiled, small_case, within
 from pyops.bench.cases import _inputs
 
 # This is detectron2's method on a GPU: one `grid_sample` over every whole image.
@@ -55,12 +55,10 @@ CASES = (
     Case(
         "paste_masks/probabilities", "the same with threshold=None", partial(paste, threshold=None)
     ),
-    Case(
+    small_case(
         "paste_masks/one_mask",
         "into 64x64",
         partial(paste, threshold=0.5, count=1, size=(64, 64)),
-        cpu={"torchvision": 1},
-        cuda={"torchvision": 1},
-        slack=DISPATCH,
+        "torchvision",
     ),
 )

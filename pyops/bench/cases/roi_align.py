@@ -13,8 +13,6 @@ from torch import Tensor
 import pyops
 from pyops import reference
 from pyops.bench.case import (
-    DISPATCH,
-    DISPATCH_WITH_BACKWARD,
     FASTEST,
     OURS,
     Call,
@@ -23,6 +21,7 @@ from pyops.bench.case import (
     backward_only,
     compiled,
     forward_and_backward,
+    small_case,
     within,
 )
 from pyops.bench.cases import _inputs
@@ -167,20 +166,17 @@ CASES = (
         cpu={"torchvision": 15},
         cuda={"torchvision": 5},
     ),
-    Case(
+    small_case(
         "roi_align/one_box",
         "1x16x32x32",
         partial(_SMALL, passes="forward"),
-        cpu={"torchvision": 1},
-        cuda={"torchvision": 1},
-        slack=DISPATCH,
+        "torchvision",
     ),
-    Case(
+    small_case(
         "roi_align/one_box_backward",
         "1x16x32x32, forward and backward",
         partial(_SMALL, passes="both"),
-        cpu={"torchvision": 1},
-        cuda={"torchvision": 1},
-        slack=DISPATCH_WITH_BACKWARD,
+        "torchvision",
+        backward=True,
     ),
 )

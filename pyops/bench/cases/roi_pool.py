@@ -6,7 +6,7 @@ import torch
 import torchvision
 
 import pyops
-from pyops.bench.case import DISPATCH_WITH_BACKWARD, Case, Workload, forward_and_backward
+from pyops.bench.case import Case, Workload, forward_and_backward, small_case
 from pyops.bench.cases import _inputs
 
 
@@ -46,12 +46,11 @@ CASES = (
         cuda={"torchvision": 2},
         is_default=False,
     ),
-    Case(
+    small_case(
         "roi_pool/one_box",
         "forward and backward, 1x16x32x32",
         partial(pooling, count=1, shape=(1, 16, 32, 32)),
-        cpu={"torchvision": 1},
-        cuda={"torchvision": 1},
-        slack=DISPATCH_WITH_BACKWARD,
+        "torchvision",
+        backward=True,
     ),
 )
