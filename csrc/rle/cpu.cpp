@@ -30,10 +30,11 @@ class Tracer {
 
   // `bits` is the part of mask n from (top, left) on. All else is zero.
   void add(int64_t n, const MaskBits& bits, int top, int left) {
+    std::vector<Range> occupied(bits.strips());
     int count = 0;
     for (int strip = 0; strip < bits.strips(); ++strip) {
       const uint64_t* words = bits.strip(strip);
-      const Range rows = set_rows(words, bits.height);
+      const Range rows = occupied[strip] = set_rows(words, bits.height);
       if (rows.empty()) continue;
       count += std::popcount(words[rows.begin]) + std::popcount(words[rows.end - 1]);
       for (int y = rows.begin + 1; y < rows.end; ++y)
@@ -46,7 +47,7 @@ class Tracer {
     int* edges = result_.edges + start;
     for (int strip = 0; strip < bits.strips(); ++strip) {
       const uint64_t* words = bits.strip(strip);
-      const Range rows = set_rows(words, bits.height);
+      const Range rows = occupied[strip];
       if (rows.empty()) continue;
       int places[kWordBits + 1] = {};
       for_each_edge(words, rows, [&](int column, int) { ++places[column]; });

@@ -46,12 +46,12 @@ class alignas(64) TapBuilder {
   Taps<A> build(const Problem& problem, const Region<A>& region) {
     taps_.clear(), columns_.clear();
     starts_.assign(1, 0);
-    Range rows{region.y.size, 0}, span{region.x.size, 0};
+    Range rows{}, span{};
     bool adjacent = true;
     for (int i = 0; i < problem.bins_y(); ++i) {
       region.y.for_each_tap(i, [&](int y, A weight) {
         taps_.push_back({y, weight});
-        rows = {std::min(rows.begin, y), std::max(rows.end, y + 1)};
+        rows = rows.hull({y, y + 1});
       });
       starts_.push_back(taps_.size());
     }
@@ -61,7 +61,7 @@ class alignas(64) TapBuilder {
         if (columns_[i] == x) return i;
       }
       adjacent &= count == 0 || x == columns_.back() + 1;
-      span = {std::min(span.begin, x), std::max(span.end, x + 1)};
+      span = span.hull({x, x + 1});
       columns_.push_back(x);
       return count;
     };
@@ -160,26 +160,21 @@ class Coverage {
 
   template <class A>
   Coverage(std::span<const Taps<A>> boxes, int bins_y, int width) {
-    rows = {std::numeric_limits<int>::max(), 0};
     for (const Taps<A>& taps : boxes) {
-      if (taps.empty()) continue;
-      rows = {std::min(rows.begin, taps.rows.begin), std::max(rows.end, taps.rows.end)};
+      if (!taps.empty()) rows = rows.hull(taps.rows);
     }
-    if (rows.empty()) rows = {0, 0};
-    spans_.assign(rows.size(), {width, 0});
+    spans_.resize(rows.size());
     for (const Taps<A>& taps : boxes) {
       for (int i = 0; i < bins_y && !taps.empty(); ++i) {
         for (const Tap<A>& tap : taps.of_bin_row(i)) {
           Range& span = spans_[tap.index - rows.begin];
-          span = {std::min(span.begin, taps.span.begin), std::max(span.end, taps.span.end)};
+          span = span.hull(taps.span);
         }
       }
     }
     offsets_.reserve(spans_.size() + 1);
     for (Range& span : spans_) {
-      if (span.empty()) {
-        span = {0, 0};
-      } else {  // Widen to whole vectors, which are copied faster than fewer pixels are.
+      if (!span.empty()) {  // Widen to whole vectors, which are copied faster than fewer pixels are.
         const int size = std::min(ceil_div(span.size(), cpu::kLanes<A>) * cpu::kLanes<A>, width);
         span.begin = std::min(span.begin, width - size);
         span.end = span.begin + size;

@@ -2,7 +2,6 @@
 
 import dataclasses
 import datetime
-import itertools
 import json
 import statistics
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from pyops import _files
 from pyops.bench import chart, measure
 from pyops.bench.case import FASTEST, FLOOR, OURS, Call, Case, Lazy, Workload
 from pyops.info import describe
@@ -136,9 +136,9 @@ def all_agree(run: Record) -> bool:
 def save(run: Record, folder: Path) -> tuple[Path, Path]:
     """Writes the JSON file and chart under the first number that no earlier run has."""
     kind, draw = ("sweep", chart.draw_sweep) if "seed" in run else ("bench", chart.draw)
-    stems = (f"{kind}-{torch.device(run['device']).type}-{n}" for n in itertools.count(1))
-    stem = next(stem for stem in stems if not any(folder.glob(f"{stem}.*")))
-    record, picture = folder / f"{stem}.json", folder / f"{stem}.png"
+    stems = _files.numbered(folder, f"{kind}-{torch.device(run['device']).type}")
+    stem = next(stem for stem in stems if not any(folder.glob(f"{stem.name}.*")))
+    record, picture = stem.with_suffix(".json"), stem.with_suffix(".png")
     with record.open("x") as file:
         print(json.dumps(run, indent=1), file=file)
     draw(run, picture)
