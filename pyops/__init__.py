@@ -13,6 +13,7 @@ from pyops.ops.keypoints import keypoints_to_heatmap, keypoints_to_image, render
 from pyops.ops.mask_iou import mask_iou
 from pyops.ops.nms import batched_nms, nms
 from pyops.ops.paste_masks import paste_masks
+from pyops.ops.resize_masks import resize_masks
 from pyops.ops.rle import encode_rle, paste_masks_rle
 from pyops.ops.roi_align import multiscale_roi_align, roi_align
 from pyops.ops.roi_pool import roi_pool
@@ -45,6 +46,7 @@ __all__ = [
     "paste_masks_rle",
     "patch",
     "render_heatmaps",
+    "resize_masks",
     "roi_align",
     "roi_pool",
     "soft_argmax",

@@ -1,14 +1,11 @@
 // Mask paste on the CPU. Each output byte is written once.
 #include <vector>
 
-#include "common/cpu/parallel.h"
+#include "common/cpu/strips.h"
 #include "paste_masks/cpu_rows.h"
 
 namespace pyops::paste_masks {
 namespace {
-
-// About two huge pages, so that threads seldom fault in the same one.
-constexpr int64_t kStripBytes = 4 << 20;
 
 // Writes `rows` of image n. `samples` and `stretched` have room for one and two image rows.
 template <class In, class Out, class A>
@@ -40,17 +37,11 @@ void paste(const Problem& problem, Context& context) {
   const int64_t count = problem.images.size[0];
   const int height = problem.images.size[1], width = problem.images.size[2];
   const int64_t image_bytes = int64_t(height) * width * sizeof(Out);
-  const int strips = std::min<int64_t>(
-      std::max(image_bytes / kStripBytes, ceil_div<int64_t>(cpu::max_workers(), count)), height);
-
-  const cpu::Tasks tasks(count * strips, count * (2000 + image_bytes / 16.0),
-                         ceil_div(kStripBytes * strips, image_bytes));
-  const cpu::PerWorker<Sample<A>> samples(context, tasks, width);
-  const cpu::PerWorker<A> stretched(context, tasks, 2 * width);
-  tasks.run([&](int64_t task, int worker) {
-    const int64_t strip = task % strips;
-    const Range rows{int(strip * height / strips), int((strip + 1) * height / strips)};
-    paste_strip<In, Out>(problem, task / strips, rows, samples[worker], stretched[worker]);
+  const cpu::Strips strips(count, height, image_bytes, count * (2000 + image_bytes / 16.0));
+  const cpu::PerWorker<Sample<A>> samples(context, strips.tasks, width);
+  const cpu::PerWorker<A> stretched(context, strips.tasks, 2 * width);
+  strips.run([&](int64_t n, Range rows, int worker) {
+    paste_strip<In, Out>(problem, n, rows, samples[worker], stretched[worker]);
   });
 }
 

@@ -174,7 +174,8 @@ class Coverage {
     }
     offsets_.reserve(spans_.size() + 1);
     for (Range& span : spans_) {
-      if (!span.empty()) {  // Widen to whole vectors, which are copied faster than fewer pixels are.
+      if (!span.empty()) {  // Widen to whole vectors, which are copied faster than fewer pixels
+                            // are.
         const int size = std::min(ceil_div(span.size(), cpu::kLanes<A>) * cpu::kLanes<A>, width);
         span.begin = std::min(span.begin, width - size);
         span.end = span.begin + size;

@@ -18,6 +18,7 @@ from pyops.bench.cases import (
     heatmaps,
     nms,
     paste_masks,
+    resize_masks,
     rle,
     roi_align,
     roi_pool,
@@ -173,6 +174,18 @@ def _paste_masks(deal: Dealer) -> Build:
     return partial(paste_masks.paste, style=style, threshold=threshold, plain_peer=small, **options)
 
 
+def _resize_masks(deal: Dealer) -> Build:
+    style, padded = deal.style(), deal.flag("padded")
+    pixels = deal.work(48 * 480 * 640, style)
+    side = min(deal("side", 256, 256, 64, 33), max(round(math.sqrt(pixels / 3)), 4))
+    size = deal.sides(min((side * deal("scale", 0.3, 0.7, 1.3, 2, 4, 13)) ** 2, pixels / 3), 4)
+    # The peers hold every padded mask.
+    prompts = _count(pixels / 3 / max(math.prod(size), side**2 * (8 if padded else 1)), 2000)
+    return partial(
+        resize_masks.resize, style=style, prompts=prompts, side=side, size=size, padded=padded
+    )
+
+
 def _blobs(deal: Dealer) -> int:
     return deal("blobs", 2, 5, 5, 14)
 
@@ -279,6 +292,7 @@ OPS: dict[str, Callable[[Dealer], Build]] = {
     "batched_nms": partial(_nms, batched=True),
     "paste_masks": _paste_masks,
     "paste_masks_rle": _paste_masks_rle,
+    "resize_masks": _resize_masks,
     "encode_rle": _encode_rle,
     "mask_iou": _mask_iou,
     "cross_entropy": _cross_entropy,

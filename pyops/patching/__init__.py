@@ -26,7 +26,9 @@ def _parts(function: str, model: Any) -> list[tuple[str, Any]]:
     if isinstance(model, nn.Module):
         return [(path or "(model)", module) for path, module in model.named_modules()]
     if "transformers" in _libraries_of(model):
-        return [("(processor)", model)]
+        # A processor that also prepares prompts or text holds an image processor, and calls it.
+        inner = getattr(model, "image_processor", None)
+        return [("(processor)", model), *([] if inner is None else [("image_processor", inner)])]
     raise TypeError(
         f"{function}: model must be a torch.nn.Module or a transformers image processor, "
         f"got {type(model).__name__}"
@@ -40,7 +42,7 @@ def patch(model: Any, *, masks: Masks = "float", logits: Logits = "full") -> Rep
     copied. Patching again replaces the options.
 
     Args:
-        model: a module, or one of transformers' image processors.
+        model: a module, one of transformers' image processors, or a processor that holds one.
         masks: "bool" makes torchvision's Mask R-CNN return `masks > 0.5` without ever holding the
             floats, and "rle" a list of their COCO RLE without any full-size mask.
         logits: "low_res" makes torchvision's segmenters, in training mode, return logits at the

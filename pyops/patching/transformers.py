@@ -1,5 +1,6 @@
-"""Swaps for transformers' SegFormer and ViTPose."""
+"""Swaps for transformers' SegFormer, ViTPose, SAM and SAM 2."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,16 @@ from pyops.ops.confusion_matrix import upsample_argmax
 from pyops.ops.cross_entropy import upsample_cross_entropy
 from pyops.ops.heatmaps import decode_heatmaps
 from pyops.ops.keypoints import keypoints_to_image
+from pyops.ops.resize_masks import resize_masks
 from pyops.patching.swap import Method, Swap
 
 _LARGEST_BLUR = 31
 # ViTPose's processor gives a box's size in units of this many pixels.
 _SCALE_UNIT = 200
+
+
+def _integers(size: Any) -> list[int]:
+    return torch.as_tensor(size).tolist()
 
 
 def _segformer_forward(stock: Method) -> Method:
@@ -43,7 +49,7 @@ def _segformer_labels(stock: Method) -> Method:
         if any([*args, *kwargs.values()]) or logits.shape[1] < 2 or len(sizes) != len(logits):
             return stock(self, outputs, target_sizes, *args, **kwargs)
         return [
-            upsample_argmax(image[None], torch.as_tensor(size).tolist())[0]
+            upsample_argmax(image[None], _integers(size))[0]
             for image, size in zip(logits, sizes, strict=True)
         ]
 
@@ -64,8 +70,79 @@ def _vitpose_keypoints(stock: Method) -> Method:
     return decode
 
 
+def _mask_logits(masks: Any, sizes: Any, threshold: Any) -> list[Tensor] | None:
+    """Each image's logits, or None if `resize_masks` would not take them or the threshold."""
+    if not (isinstance(threshold, int | float) and math.isfinite(threshold)):
+        return None
+    given = [masks[i] for i in range(len(sizes))]
+    logits = [torch.from_numpy(own) if isinstance(own, np.ndarray) else own for own in given]
+    are_taken = all(
+        isinstance(own, Tensor)
+        and own.dim() == 4
+        and own.is_floating_point()
+        and (own.is_cpu or own.is_cuda)
+        for own in logits
+    )
+    return logits if are_taken else None
+
+
+def _sam_masks(stock: Method) -> Method:
+    def post_process(
+        self: Any,
+        masks: Any,
+        original_sizes: Any,
+        reshaped_input_sizes: Any,
+        mask_threshold: Any = 0.0,
+        binarize: bool = True,
+        pad_size: Any = None,
+    ) -> Any:
+        logits = _mask_logits(masks, original_sizes, mask_threshold) if binarize else None
+        if logits is None:
+            sizes = original_sizes, reshaped_input_sizes
+            return stock(self, masks, *sizes, mask_threshold, binarize, pad_size)
+        padding = self.pad_size if pad_size is None else pad_size
+        padded = padding["height"], padding["width"]
+        return [
+            resize_masks(
+                own,
+                _integers(original_sizes[i]),
+                mask_threshold,
+                padded_size=padded,
+                # The library's crop is a slice, which stops at the edge.
+                input_size=list(map(min, _integers(reshaped_input_sizes[i]), padded)),
+            )
+            for i, own in enumerate(logits)
+        ]
+
+    return post_process
+
+
+def _sam2_masks(stock: Method) -> Method:
+    def post_process(
+        self: Any,
+        masks: Any,
+        original_sizes: Any,
+        mask_threshold: Any = 0.0,
+        binarize: bool = True,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        # The further arguments ask for holes, specks or overlaps to be removed.
+        is_plain = binarize and not any([*args, *kwargs.values()])
+        logits = _mask_logits(masks, original_sizes, mask_threshold) if is_plain else None
+        if logits is None:
+            return stock(self, masks, original_sizes, mask_threshold, binarize, *args, **kwargs)
+        return [
+            resize_masks(own, _integers(size), mask_threshold)
+            for own, size in zip(logits, original_sizes, strict=True)
+        ]
+
+    return post_process
+
+
+_SAM, _SAM2 = "transformers.models.sam", "transformers.models.sam2"
 _SEGFORMER, _VITPOSE = "transformers.models.segformer", "transformers.models.vitpose"
-# Each image processor comes in two classes, for two ways of resizing.
+# Most image processors come in two classes, for two ways of resizing.
 _BACKENDS = [("", ""), ("_pil", "Pil")]
 
 SWAPS = (
@@ -97,4 +174,19 @@ SWAPS = (
         )
         for file, kind in _BACKENDS
     ],
+    *[
+        Swap(
+            f"transformers:sam_masks{file}",
+            "fused resize and threshold",
+            f"{_SAM}.image_processing{file}_sam.SamImageProcessor{kind}.post_process_masks",
+            _sam_masks,
+        )
+        for file, kind in _BACKENDS
+    ],
+    Swap(
+        "transformers:sam2_masks",
+        "fused resize and threshold",
+        f"{_SAM2}.image_processing_sam2.Sam2ImageProcessor.post_process_masks",
+        _sam2_masks,
+    ),
 )

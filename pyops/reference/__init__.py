@@ -6,6 +6,7 @@ They compute in the type of their first argument, and expect right arguments and
 from pyops.reference.heatmaps import decode_heatmaps, heatmap_peaks, largest_pixels, soft_argmax
 from pyops.reference.mask_iou import mask_iou
 from pyops.reference.paste_masks import paste_masks
+from pyops.reference.resize_masks import resize_masks, resized_logits
 from pyops.reference.roi_align import multiscale_roi_align, roi_align
 from pyops.reference.segmentation import (
     confusion_matrix,
@@ -23,6 +24,8 @@ __all__ = [
     "mask_iou",
     "multiscale_roi_align",
     "paste_masks",
+    "resize_masks",
+    "resized_logits",
     "roi_align",
     "soft_argmax",
     "upsample",

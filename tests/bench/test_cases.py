@@ -13,6 +13,7 @@ from pyops.bench.cases import (
     heatmaps,
     nms,
     paste_masks,
+    resize_masks,
     rle,
     roi_align,
     roi_pool,
@@ -23,6 +24,7 @@ from pyops.bench.style import Style
 CPU = torch.device("cpu")
 MAP = {"count": 6, "shape": (2, 3, 20, 24), "plain_peer": True}
 LOGITS, POSE = (2, 5, 24, 32), (2, 3, 32, 24)
+SAM = {"prompts": 2, "side": 12, "size": (40, 50), "processor_peer": True}
 SMALL = {
     "nms": lambda device: nms.suppression(device, count=200, classes=3),
     "roi_pool": lambda device: roi_pool.pooling(device, count=9, shape=(2, 3, 20, 24)),
@@ -48,6 +50,8 @@ SMALL = {
     "paste": lambda device: paste_masks.paste(
         device, count=3, size=(40, 50), plain_peer=True, compiled_peer=True
     ),
+    "sam": lambda device: resize_masks.resize(device, compiled_peer=True, **SAM),
+    "sam2": lambda device: resize_masks.resize(device, padded=False, **SAM),
 }
 
 

@@ -147,6 +147,10 @@ SAMPLES = {
         _masks_and_boxes,
         differentiable=False,
     ),
+    "resize_masks": _constant(
+        lambda masks: pyops.resize_masks(masks, (21, 35), padded_size=40, input_size=(27, 38)),
+        lambda: (torch.randn(2, 3, 10, 18),),
+    ),
     "paste_probabilities": Sample(
         lambda masks, boxes: pyops.paste_masks(
             masks, boxes, (21, 35), None, convention="torchvision"

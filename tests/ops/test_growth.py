@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import pyops
-from pyops.bench.measure import with_peak_bytes
+from pyops.bench.measure import threads, with_peak_bytes
 from tests.helpers import with_gradient
 from tests.ops.samples import SAMPLES, random_boxes
 
@@ -22,6 +22,12 @@ def test_pasting_holds_its_output_only(backend):
     masks, boxes = backend(torch.rand(20, 28, 28), torch.cat([corners, corners + 50], dim=1))
     used = peak(backend, lambda: pyops.paste_masks(masks, boxes, 1000, convention="torchvision"))
     assert used < 20 * 1000**2 + MIB
+
+
+def test_resizing_masks_holds_no_resized_logits(backend):
+    masks, sizes = backend(torch.randn(1, 3, 256, 256)), {"padded_size": 1024, "input_size": 900}
+    with threads(2):
+        assert peak(backend, lambda: pyops.resize_masks(masks, 1000, **sizes)) < 3 * 1000**2 + MIB
 
 
 def test_nothing_is_kept_for_a_backward_pass_that_cannot_come(backend):

@@ -95,6 +95,17 @@ def test_heatmaps(backend):
         assert_same([result[-1:] for result in function(maps)], list(function(maps[-1:])))
 
 
+def test_resized_masks(backend):
+    masks = backend(torch.randn(675, 3, 8, 8).half())
+    options = {"image_size": (800, 1333), "padded_size": 32, "input_size": (19, 32)}
+    resized = pyops.resize_masks(masks, **options)
+    assert resized[:-1].numel() > 2**31
+    assert_same(resized[-1:], pyops.resize_masks(masks[-1:], **options))
+    del resized
+    masks = batch(backend, 685, 3, 1024, 1024)
+    assert_same(pyops.resize_masks(masks, 50)[-1:], pyops.resize_masks(masks[-1:], 50))
+
+
 def test_masks(backend):
     masks, boxes = backend(torch.rand(2020, 4, 4).half(), random_boxes(2020, 800, 1333))
     options = {"image_size": (800, 1333), "convention": "detectron2"}

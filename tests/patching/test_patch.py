@@ -100,7 +100,7 @@ def test_what_stored_pickles_name_still_exists():
         "torchvision": "roi_align roi_pool multiscale_roi_align mask_targets keypoints paste_masks "
         "proposal_nms final_nms retinanet_nms fcos_nms ssd_nms simple_logits lraspp_logits",
         "transformers": "segformer_loss segformer_labels segformer_labels_pil vitpose_keypoints "
-        "vitpose_keypoints_pil",
+        "vitpose_keypoints_pil sam_masks sam_masks_pil sam2_masks",
     }
     for library, names in stored.items():
         keys = {swap.key for swap in importlib.import_module(f"pyops.patching.{library}").SWAPS}

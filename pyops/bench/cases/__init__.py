@@ -12,13 +12,24 @@ from pyops.bench.cases import (
     heatmaps,
     nms,
     paste_masks,
+    resize_masks,
     rle,
     roi_align,
     roi_pool,
     segmenters,
 )
 
-_FAMILIES = roi_align, roi_pool, nms, paste_masks, rle, cross_entropy, confusion_matrix, heatmaps
+_FAMILIES = (
+    roi_align,
+    roi_pool,
+    nms,
+    paste_masks,
+    resize_masks,
+    rle,
+    cross_entropy,
+    confusion_matrix,
+    heatmaps,
+)
 OPS = [case for family in _FAMILIES for case in family.CASES]
 
 

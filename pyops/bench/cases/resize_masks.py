@@ -1,0 +1,102 @@
+"""Resizing SAM's mask logits to the photo, and thresholding them."""
+
+from functools import partial
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import pyops
+from pyops import reference
+from pyops.bench.case import FASTEST, OURS, Case, Workload, compiled, small_case, within
+from pyops.bench.style import USUAL, Function, Style
+
+_PLAIN, _PROCESSOR = "plain torch", "transformers"
+_PHOTO = (3000, 4000)
+
+
+def _processor(size: tuple[int, int], sizes: dict[str, Any]) -> Function:
+    import transformers
+
+    if sizes:
+        pad_size = dict(zip(("height", "width"), sizes["padded_size"], strict=True))
+        process = partial(
+            transformers.SamImageProcessor().post_process_masks,
+            reshaped_input_sizes=[sizes["input_size"]],
+            pad_size=pad_size,
+        )
+    else:
+        process = partial(transformers.Sam2ImageProcessor().post_process_masks)
+    return lambda masks: process([masks], [size])[0]
+
+
+def _logits(prompts: int, side: int) -> Tensor:
+    """Three masks for each prompt: smooth regions with rough edges."""
+    regions = F.interpolate(8 * torch.randn(prompts, 3, 6, 6) - 4, side, mode="bicubic")
+    return regions.add_(torch.randn_like(regions), alpha=0.5)
+
+
+def resize(
+    device: torch.device,
+    style: Style = USUAL,
+    *,
+    prompts: int = 16,
+    side: int = 256,
+    size: tuple[int, int] = (480, 640),
+    padded: bool = True,
+    processor_peer: bool = False,
+    compiled_peer: bool = False,
+) -> Workload:
+    """With `padded`, the image's longer side fills an input of four times the masks' side."""
+    masks = style.place(_logits(prompts, side), device)
+    sizes: dict[str, Any] = {}
+    if padded:
+        kept = tuple(max(round(4 * side * own / max(size)), 1) for own in size)
+        sizes = {"padded_size": (4 * side, 4 * side), "input_size": kept}
+
+    def plain(masks: Tensor) -> Tensor:
+        return reference.resize_masks(masks, size, **sizes)
+
+    functions: dict[str, Function] = {
+        OURS: partial(pyops.resize_masks, image_size=size, **sizes),
+        _PLAIN: plain,
+    }
+    if processor_peer and find_spec("transformers"):
+        functions[_PROCESSOR] = _processor(size, sizes)
+    calls = style.calls(functions, masks)
+    if compiled_peer:
+        calls["torch.compile"] = compiled(plain, masks)
+    # The floor counts the images alone: a crop or a shrinking leaves some of the masks unread.
+    return Workload.of(calls, 3 * prompts * size[0] * size[1], within(style.tolerance(1e-5)))
+
+
+def _case(name: str, title: str, **options: Any) -> Case:
+    build = partial(resize, processor_peer=True, compiled_peer=True, **options)
+    targets = {_PROCESSOR: 10, FASTEST: 2}
+    return Case(f"resize_masks{name}", title, build, targets, targets, is_default=not name)
+
+
+CASES = (
+    _case("", "SAM's 16x3 masks of 256x256 to 480x640"),
+    _case("/sam2", "the same in SAM 2's one resize", padded=False),
+    _case("/photo", "SAM's 2x3 masks to 3000x4000", prompts=2, size=_PHOTO),
+    _case("/photo_sam2", "the same in one resize", prompts=2, size=_PHOTO, padded=False),
+    _case("/down", "SAM's 16x3 masks to 120x160", size=(120, 160)),
+    _case("/down_sam2", "the same in one resize", size=(120, 160), padded=False),
+    _case("/many", "1000x3 masks of 32x32 to 45x60", prompts=1000, side=32, size=(45, 60)),
+    _case(
+        "/many_sam2", "the same in one resize", prompts=1000, side=32, size=(45, 60), padded=False
+    ),
+    *[
+        _case(f"/{name}", f"SAM's 16x3 masks to 480x640, {name}", style=Style(getattr(torch, name)))
+        for name in ("float16", "bfloat16", "float64")
+    ],
+    small_case(
+        "resize_masks/small",
+        "1x3 masks of 16x16 to 32x32, in one resize",
+        partial(resize, prompts=1, side=16, size=(32, 32), padded=False),
+        _PLAIN,
+    ),
+)

@@ -1,0 +1,138 @@
+"""resize_masks against torch's steps in float64. tests/patching has transformers' processors."""
+
+import math
+
+import pytest
+import torch
+
+import pyops
+from pyops import reference
+from pyops.bench.measure import threads
+from tests.helpers import FLOATS, LAYOUTS, assert_same
+from tests.ops.oracles import assert_resized
+
+#: The masks' size, the image's, and the padded and input sizes if there are any.
+SIZES = {
+    "up": ((9, 14), (70, 150)),
+    "down": ((40, 90), (17, 37)),
+    "far_down": ((70, 300), (5, 19)),
+    "same": ((6, 33), (6, 33)),
+    "up_and_down": ((7, 130), (45, 21)),
+    "one_cell": ((1, 1), (3, 20)),
+    "one_pixel": ((5, 5), (1, 1)),
+    "sam_up": ((16, 16), (75, 133), (64, 64), (36, 64)),
+    "sam_between": ((16, 32), (37, 70), (64, 128), (64, 121)),
+    "sam_down": ((32, 64), (11, 21), (128, 256), (101, 256)),
+    "down_then_up": ((50, 140), (67, 41), (9, 11), (7, 10)),
+    "a_little_down_then_up": ((20, 40), (50, 90), (14, 29), (14, 25)),
+}
+
+
+def keywords(sizes):
+    return dict(zip(("padded_size", "input_size"), sizes[2:], strict=False))
+
+
+@pytest.mark.tiny
+@pytest.mark.parametrize("sizes", SIZES.values(), ids=SIZES)
+def test_values(backend, sizes):
+    for dtype, threshold in zip(FLOATS, (0, 0.3, -0.2, 0), strict=True):
+        masks = torch.randn(1, 3, *sizes[0]).to(dtype)
+        resized = pyops.resize_masks(backend(masks), sizes[1], threshold, **keywords(sizes))
+        assert assert_resized(resized, masks, sizes[1], threshold, **keywords(sizes)) > 0.98
+
+
+def test_two_resizes_are_not_one(backend):
+    masks = backend(torch.randn(1, 16, 16))
+    twice = pyops.resize_masks(masks, 50, padded_size=24, input_size=24)
+    assert (twice != pyops.resize_masks(masks, 50)).float().mean() > 0.02
+
+
+def test_a_logit_at_the_threshold_is_not_set(backend):
+    masks = backend(torch.tensor([[[0.25, 0.5, 0.75]]]))
+    assert pyops.resize_masks(masks, (1, 3), 0.5).tolist() == [[[False, False, True]]]
+    assert not pyops.resize_masks(masks * 0, 40, padded_size=12, input_size=7).any()
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf])
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        ((8, 32), (8, 32)),
+        ((8, 32), (32, 64)),
+        ((16, 64), (4, 32)),
+        ((8, 32), (24, 32), (16, 32), (12, 32)),
+        ((16, 64), (16, 32), (4, 16), (4, 16)),
+    ],
+)
+def test_a_value_that_is_not_finite_reaches_only_what_it_has_weight_on(backend, sizes, value):
+    """At these scales every weight is exact, so those that are zero are so in both."""
+    size, options = sizes[1], keywords(sizes)
+    masks = torch.randn(2, *sizes[0], dtype=torch.float64).round() + 1 / 3
+    broken = torch.rand(masks.shape) < 0.02
+    broken[0, 0, 0] = broken[1, -1, -1] = True
+    reached = reference.resize_masks(broken.double(), size, **options)
+    expected = reference.resize_masks(masks, size, 0.01, **options).masked_fill(reached, value > 0)
+    assert 0 < reached.sum() < reached.numel() / 2
+    for dtype in torch.float32, torch.float64:
+        given = backend(masks.masked_fill(broken, value).to(dtype))
+        assert_same(pyops.resize_masks(given, size, 0.01, **options).cpu(), expected)
+
+
+@pytest.mark.parametrize("leading", [(6,), (1, 6), (2, 1, 3), (1, 3, 1, 2)])
+def test_leading_dimensions(backend, leading):
+    masks = backend(torch.randn(2, 3, 5, 6))
+    given = LAYOUTS["reversed"](masks.view(*leading, 5, 6)).requires_grad_()
+    resized = pyops.resize_masks(given, (9, 11))
+    assert_same(resized, pyops.resize_masks(masks, (9, 11)).view(*leading, 9, 11))
+
+
+@pytest.mark.parametrize("layout", ["contiguous", "channels_last", "reversed"])
+@pytest.mark.parametrize("size", [(301, 403), (71, 403)])
+def test_threads_that_share_an_image(backend, size, layout):
+    masks, options = (
+        torch.randn(1, 3, 150, 170),
+        {"padded_size": (600, 600), "input_size": (450, 600)},
+    )
+    with threads(7):
+        resized = pyops.resize_masks(LAYOUTS[layout](masks), size, **options)
+    with threads(1):
+        assert_same(resized, pyops.resize_masks(masks, size, **options))
+
+
+@pytest.mark.tiny
+@pytest.mark.parametrize(
+    ("leading", "size"), [((0,), (5, 6)), ((2, 0), (5, 6)), ((0, 2, 3), (5, 6)), ((2,), (0, 6))]
+)
+def test_empty(backend, leading, size):
+    resized = pyops.resize_masks(backend(torch.rand(*leading, 3, 3)), size)
+    assert (resized.shape, resized.dtype) == ((*leading, *size), torch.bool)
+
+
+@pytest.mark.backends("cpu", "cuda")
+def test_more_masks_than_a_grid_has_rows(backend):
+    masks = backend(torch.randn(300_000, 2, 2))
+    assert_same(pyops.resize_masks(masks, 2), masks > 0)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"masks": [[0.0]]}, "masks must be a tensor, got"),
+        ({"masks": torch.ones(4, 4)}, r"masks must have shape .* got \[4, 4\]"),
+        ({"masks": torch.ones(1, 4, 4).bool()}, "masks must be float32, .* got bool"),
+        ({"masks": torch.ones(1, 0, 4)}, "masks must have a height and width from 1 to"),
+        ({"masks": torch.ones(1).expand(2**16, 2**15, 1, 1)}, "there must be at most 1073741824"),
+        ({"image_size": (1, 2, 3)}, r"image_size must be an integer or \(height, width\)"),
+        ({"image_size": (-1, 4)}, "image_size must have a height and width from 0 to"),
+        ({"image_size": 100_000}, "image_size must have at most 1073741824 pixels"),
+        ({"threshold": math.nan}, "threshold must be finite, got nan"),
+        ({"padded_size": 8}, "padded_size and input_size must be given together, got 8 and None"),
+        ({"input_size": 8}, "padded_size and input_size must be given together, got None and 8"),
+        ({"padded_size": 0, "input_size": 0}, "padded_size must have a height and width from 1"),
+        ({"padded_size": 8, "input_size": (0, 8)}, "input_size must have a height and width from"),
+        ({"padded_size": 8, "input_size": (8, 9)}, "input_size must fit in .* 8 x 8, got 8 x 9"),
+    ],
+)
+def test_wrong_arguments(change, message):
+    with pytest.raises((ValueError, TypeError), match=f"^resize_masks: {message}"):
+        pyops.resize_masks(**{"masks": torch.ones(3, 4, 4), "image_size": 8, **change})
