@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import IO, Any
 
 import torch
+from torch.nn.modules.utils import consume_prefix_in_state_dict_if_present
 
 #: The ending of a file or folder that is still being written.
 PARTIAL = ".partial"
@@ -49,3 +50,17 @@ def load_weights(path: Path) -> Any:
                 return None
     except OSError as error:
         raise ValueError(f"{path} could not be read: {error}") from None
+
+
+def read_state_dict(path: Path) -> dict[str, torch.Tensor]:
+    """A saved `state_dict`, alone or inside a training checkpoint."""
+    saved = load_weights(path)
+    if isinstance(saved, dict):
+        saved = saved.get("model", saved.get("state_dict", saved))
+    if not isinstance(saved, dict) or not all(isinstance(key, str) for key in saved):
+        raise ValueError(
+            f"{path} is not a whole file of weights from torch.save(model.state_dict(), path)"
+        )
+    for wrapper in ("_orig_mod.", "module.", "_orig_mod."):
+        consume_prefix_in_state_dict_if_present(saved, wrapper)
+    return saved

@@ -36,17 +36,11 @@ def of_panoptic(truth: Path, results: Path) -> dict[str, Any]:
         images = *found.image(image_id), *true.image(image_id)
         with reading(results, f"the image {image_id!r}"):
             metric.update(*images)
-    figures = {name: value.tolist() for name, value in metric.compute().items()}
-    classes = [
-        {"id": own["id"], "name": str(own.get("name", own["id"]))}
-        | {name: figures[f"{name}_each"][place] for name in _PANOPTIC[:3]}
-        for place, own in enumerate(true.categories)
-        if figures["rq_each"][place] >= 0
-    ]
-    scores = {name: figures[name] for name in _PANOPTIC}
+    figures = metric.compute()
+    scores = {name: float(figures[name]) for name in _PANOPTIC}
     return {
         "stats": list(scores.values()),
         "names": _PANOPTIC,
-        "classes": classes,
+        "classes": metric.rows(figures, true.categories),
         "scores": scores,
     }

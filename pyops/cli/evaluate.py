@@ -12,6 +12,9 @@ from rich.text import Text
 from pyops import models
 from pyops.cli import _options
 from pyops.cli._console import console, user_errors
+from pyops.cli._opening import Opened, open_model
+
+_FOR_RESULTS = {"gt", "results", "iou_type", "max_detections", "curves", "as_json", "device"}
 
 
 def _without_nan(value: Any) -> Any:
@@ -41,8 +44,11 @@ def _print(facts: dict[str, Any]) -> None:
     if facts["classes"]:
         console().print(_table(facts["classes"]), "")
     if "baseline" in facts:
-        rows = [(facts["model"], facts["scores"]), (facts["baseline"], facts["baseline_scores"])]
-        console().print(_table([{"name": name, **scores} for name, scores in rows]))
+        rows = [
+            {"name": name, facts["model"]: own, facts["baseline"]: facts["baseline_scores"][name]}
+            for name, own in facts["scores"].items()
+        ]
+        console().print(_table(rows))
         console().print(f"\n{facts['items']} items; {facts['method']}.")
         return
     console().print(_table([{"name": name, "score": own} for name, own in facts["scores"].items()]))
@@ -51,31 +57,31 @@ def _print(facts: dict[str, Any]) -> None:
 
 
 def _of_model(
-    checkpoint: Path,
-    place: tuple[str, str, str],
-    device: str | None,
-    align: Any,
-    matrix: Path | None,
+    opened: Opened, place: tuple[str, str, str], align: Any, ignored: list[str] | None
 ) -> dict[str, Any]:
     from pyops.data.source import Source
-    from pyops.training.runs import load
+    from pyops.tasks.base import Hints
 
-    model, recipe = load(checkpoint, _options.current_device(device))
-    _options.only_for("depth", model.task, align=align)
-    _options.only_for("segmentation", model.task, confusion_matrix=matrix)
     if align:
-        model.alignment = align
-    chosen = recipe.task.items(Source(*place))
+        opened.model.alignment = align
+    source, hints = Source(*place), Hints(ignored=_options.ignored(ignored))
+    task = opened.task.for_scoring(source, hints, _options.track)
+    chosen = task.items(source)
     with torch.inference_mode():
-        report = recipe.task.evaluate(model, _options.track(chosen))
-    return {"model": recipe.model, "items": len(chosen), **dataclasses.asdict(report)}
+        report = task.evaluate(opened.model, _options.track(chosen))
+    return {"model": opened.name, "items": len(chosen), **dataclasses.asdict(report)}
 
 
 def evaluate(
+    context: typer.Context,
     checkpoint: Annotated[Path | None, _options.CHECKPOINT] = None,
     images: Annotated[Path | None, _options.IMAGES] = None,
     labels: Annotated[Path | None, _options.LABELS] = None,
     items: _options.Items = ":",
+    settings: _options.Settings = None,
+    proposals: _options.Proposals = None,
+    depths: _options.Depths = None,
+    ignore_label: _options.IgnoreLabel = None,
     align: Annotated[
         Literal["none", "scale", "scale_shift"] | None,
         typer.Option(help="What is fitted to each depth map. By default, what its loss left free."),
@@ -97,7 +103,7 @@ def evaluate(
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
 ) -> None:
-    """Score a trained model beside a baseline, or a file of COCO results."""
+    """Score a model beside a baseline, or a file of COCO results."""
     with user_errors():
         models.require_all()
         from pyops.cli import _scores
@@ -105,11 +111,11 @@ def evaluate(
 
         if (picture := confusion_matrix or curves) and picture.exists():
             raise ValueError(f"{picture} is there already. Give a new name")
-        for_model = checkpoint or images or labels or align or confusion_matrix or items != ":"
+        for_model = set(_options.given(context)) - _FOR_RESULTS
         for_detections = max_detections or curves
         if checkpoint and images and labels and not (gt or results or iou_type or for_detections):
             place = str(images), str(labels), items
-            facts = _of_model(checkpoint, place, device, align, confusion_matrix)
+            facts = _of_model(open_model(checkpoint, context), place, align, ignore_label)
         elif gt and results and iou_type == "panoptic" and not (for_model or for_detections):
             facts = _scores.of_panoptic(gt, results)
         elif gt and results and iou_type and iou_type != "panoptic" and not for_model:

@@ -1,4 +1,3 @@
-import ast
 import os
 import sys
 from pathlib import Path
@@ -9,32 +8,30 @@ import typer
 from pyops import models
 from pyops.cli import _options
 from pyops.cli._console import console, user_errors
-from pyops.models.base import STRIDE
+from pyops.models.base import STRIDE, Fitted, Model
 
 # What may be given with --resume. The run's recipe has settled the rest.
 _MACHINE = ("resume", "device", "devices", "nodes", "workers", "save_every")
+# What a model that is fitted in one go has no use for.
+_DESCENT = "steps", "batch_size", "learning_rate", "freeze_norm", "precision", "augment"
+_DESCENT_MACHINE = "devices", "nodes", "workers", "save_every"
 
 
-def _settings(pairs: list[str], surveyed: dict[str, Any]) -> dict[str, Any]:
-    settings = dict(surveyed)
-    for pair in pairs:
-        key, equals, text = pair.partition("=")
-        if not equals:
-            raise ValueError(f"--set must be KEY=VALUE, got {pair!r}")
-        if key in surveyed:
-            raise ValueError(f"{key} comes from the labels, and cannot be set")
-        try:
-            settings[key] = ast.literal_eval({"true": "True", "false": "False"}.get(text, text))
-        except (ValueError, SyntaxError):
-            settings[key] = text
-    return settings
+def _require_use(name: str, given: list[str]) -> None:
+    kind = models.model_class(name)
+    if issubclass(kind, Fitted):
+        _options.refuse(name, given, (*_DESCENT, *_DESCENT_MACHINE))
+    elif kind.loss is Model.loss:
+        raise ValueError(f"{name} needs no training. Run `pyops predict {name} PHOTO`")
+    _options.require_use(name, given)
 
 
-def _ignored(labels: list[str] | None) -> list[int] | None:
-    try:
-        return [int(label) for label in labels if label != "none"] if labels else None
-    except ValueError:
-        raise ValueError(f"--ignore-label must be a whole number or none, got {labels}") from None
+def _model_options(name: str, settings: dict[str, Any], surveyed: dict[str, Any]) -> dict[str, Any]:
+    surveyed = {key: surveyed[key] for key in models.option_names(name) if key in surveyed}
+    for key in settings.keys() & surveyed.keys():
+        origin = "--crop" if key == "size" else "the labels"
+        raise ValueError(f"{key} comes from {origin}, and cannot be set")
+    return models.all_options(name, **surveyed, **settings)
 
 
 def train(
@@ -44,19 +41,23 @@ def train(
     labels: Annotated[Path | None, _options.LABELS] = None,
     items: _options.Items = ":",
     class_names: Annotated[
-        str | None, typer.Option(help="With commas between, in the order of their labels.")
+        str | None,
+        typer.Option(
+            help="With commas between: the labels' names in order, or a detector's categories."
+        ),
     ] = None,
-    ignore_label: Annotated[
-        list[str] | None, typer.Option(help="A label that is no class, or none. May be repeated.")
-    ] = None,
-    settings: Annotated[
-        list[str] | None,
-        typer.Option("--set", help="An option of the model, as KEY=VALUE. May be repeated."),
-    ] = None,
+    ignore_label: _options.IgnoreLabel = None,
+    proposals: _options.Proposals = None,
+    depths: _options.Depths = None,
+    augment: Annotated[
+        bool, typer.Option(help="Vary a detector's examples in scale, colour and mirroring.")
+    ] = True,
+    settings: _options.Settings = None,
     steps: Annotated[int, typer.Option(min=1)] = 1000,
     batch_size: Annotated[int, typer.Option(min=1, help="Over all devices together.")] = 8,
     crop: Annotated[
-        int | None, typer.Option(min=64, max=4096, help="An example's side, a multiple of 32.")
+        int | None,
+        typer.Option(min=64, max=4096, help="An example's longer side, a multiple of 32."),
     ] = None,
     learning_rate: Annotated[float, typer.Option(min=0, help="AdamW's, at its peak.")] = 2e-3,
     freeze_norm: Annotated[
@@ -88,13 +89,10 @@ def train(
 
         chosen = _options.current_device(device)
         machine = trainer.Machine(chosen, devices, nodes, workers, save_every)
+        given = _options.given(context)
         if resume:
-            sources = {name: context.get_parameter_source(name) for name in context.params}
-            given = [
-                n for n, s in sources.items() if s and s.name != "DEFAULT" and n not in _MACHINE
-            ]
-            if given:
-                raise ValueError(f"{resume} has settled its {', '.join(given)}. Start a new run")
+            if settled := [name for name in given if name not in _MACHINE]:
+                raise ValueError(f"{resume} has settled its {', '.join(settled)}. Start a new run")
         elif not (model and images and labels):
             raise ValueError("give a model, --images and --labels, or else --resume")
         elif not prepare_only and (nodes > 1 or int(os.environ.get("WORLD_SIZE", 1)) > 1):
@@ -103,14 +101,19 @@ def train(
                 "folder that all can see, and start them with --resume"
             )
         else:
-            kind = TASKS[models.model_class(model).task]
+            _require_use(model, given)
+            model_class = models.model_class(model)
+            kind = TASKS[model_class.task]
             if crop and crop % STRIDE:
                 raise ValueError(f"--crop must be a multiple of {STRIDE}, got {crop}")
             source = Source(str(images.absolute()), str(labels.absolute()), items)
             names = [name.strip() for name in class_names.split(",")] if class_names else []
-            hints = Hints(names, _ignored(ignore_label))
+            augment &= not issubclass(model_class, Fitted)
+            proposer = _options.proposer(proposals) if model_class.takes_proposals else None
+            maps = str(depths.absolute()) if depths else None
+            hints = Hints(names, _options.ignored(ignore_label), augment, proposer, maps)
             task = kind.survey(source, crop or kind.usual_crop, hints, _options.track)
-            options = models.all_options(model, **_settings(settings or [], task.model_options()))
+            options = _model_options(model, _options.settings(settings), task.model_options())
             schedule = steps, batch_size, learning_rate, freeze_norm, precision, seed
             recipe = Recipe(model, options, task, source, *schedule)
             machine.check(recipe)
@@ -122,6 +125,6 @@ def train(
         if devices > 1:  # Lightning starts the other processes with this command line.
             given_now = context.params | {"resume": resume, "device": chosen}
             sys.argv[1:] = ["train", *[f"--{n.replace('_', '-')}={given_now[n]}" for n in _MACHINE]]
-        checkpoint = trainer.train(resume, machine)
+        checkpoint = trainer.train(resume, machine, _options.track)
     if int(os.environ.get("LOCAL_RANK", 0)) == 0:
         console().print(f"Saved {checkpoint}", soft_wrap=True)

@@ -2,8 +2,8 @@
 
 import contextlib
 import json
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -78,6 +78,30 @@ class CocoFile:
                 entries[annotation["image_id"]].annotations.append(annotation)
         return cls(path, list(entries.values()), categories)
 
+    def matching(self, ids: Sequence[int], names: Sequence[str]) -> dict[int, int]:
+        """Each category's place, from 1, among another file's: by name, or if it has none by id."""
+        exact = {pair: place for place, pair in enumerate(zip(ids, names, strict=True), 1)}
+        named = {name.casefold(): place for (_, name), place in exact.items()}
+        numbered = {key: place for (key, name), place in exact.items() if name}
+        found = {
+            key: exact.get((key, name_of(own))) or named.get(name_of(own).casefold())
+            if own.get("name")
+            else numbered.get(key)
+            for key, own in self.categories.items()
+        }
+        return {key: place for key, place in found.items() if place}
+
+    def only(self, categories: Collection[int]) -> "CocoFile":
+        entries = [
+            replace(e, annotations=[a for a in e.annotations if a["category_id"] in categories])
+            for e in self.entries
+        ]
+        return CocoFile(self.path, entries, {key: self.categories[key] for key in categories})
+
+
+def name_of(category: Record) -> str:
+    return str(category.get("name", category["id"]))
+
 
 def mask_of(annotation: Record, size: tuple[int, int]) -> Tensor:
     """Bool [H, W], from polygons or either form of RLE."""
@@ -107,3 +131,7 @@ def box_of(annotation: Record) -> Tensor:
     if not (box.isfinite().all() and width >= 0 and height >= 0):
         raise ValueError(f"its bbox is {annotation['bbox']}")
     return box
+
+
+def boxes_of(annotations: Sequence[Record]) -> Tensor:
+    return torch.stack(list(map(box_of, annotations))) if annotations else torch.zeros(0, 4)

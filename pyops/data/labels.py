@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from pyops.data.coco import Entry, mask_of, reading
+from pyops.data.coco import Entry, mask_of, name_of, reading
 from pyops.data.images import read_values
 from pyops.data.source import Source
 
@@ -44,6 +44,6 @@ def labelled_photos(source: Source) -> tuple[list[Labelled], dict[int, str] | No
     if not source.is_coco:
         return [Labelled(*pair) for pair in source.pairs()], None
     file, photos = source.coco()
-    names = {key: str(own.get("name", key)) for key, own in sorted(file.categories.items())}
+    names = {key: name_of(own) for key, own in sorted(file.categories.items())}
     items = [Labelled(photo, file.path, entry) for photo, entry in photos]
     return items, {BACKGROUND: "background", **names}

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from pyops.data.coco import Record, read_json, reading
+from pyops.data.coco import CocoFile, Record, read_json, reading
 from pyops.data.images import read_photo
 
 
@@ -34,5 +35,26 @@ class PanopticFile:
             segments = [
                 s | {key: s[key] for key in ("id", "category_id")} for s in own["segments_info"]
             ]
-        red, green, blue = (read_photo(path) * 255).round().long()
-        return red + 256 * green + 256**2 * blue, segments
+        return read_ids(path), segments
+
+
+def read_ids(path: Path) -> Tensor:
+    red, green, blue = (read_photo(path) * 255).round().long()
+    return red + 256 * green + 256**2 * blue
+
+
+def as_colours(ids: Tensor) -> Tensor:
+    """[H, W, 3], as a PNG holds segment ids."""
+    return torch.stack([ids, ids >> 8, ids >> 16], dim=2).byte()
+
+
+def read_as_objects(path: Path) -> CocoFile:
+    """With an annotation for each segment, whose "map" is the PNG that it is in."""
+    content = read_json(path)
+    with reading(path, "the file"):
+        segments = [
+            own | {"image_id": image["image_id"], "map": path.with_suffix("") / image["file_name"]}
+            for image in content["annotations"]
+            for own in image["segments_info"]
+        ]
+    return CocoFile.of(content | {"annotations": segments}, path)

@@ -1,6 +1,6 @@
 """Where a data set is."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -47,11 +47,13 @@ class Source:
             require_size(photo, upright_size(labels), labels)
         return pairs
 
-    def coco(self) -> tuple[CocoFile, list[tuple[Path, Entry]]]:
+    def coco(
+        self, read: Callable[[Path], CocoFile] = CocoFile.read
+    ) -> tuple[CocoFile, list[tuple[Path, Entry]]]:
         """The file, and each photo with its entry, which have one size."""
         if not self.is_coco:
             raise ValueError(f"the labels must be a COCO .json file, got {self.labels}")
-        file = CocoFile.read(Path(self.labels))
+        file = read(Path(self.labels))
         photos = [(Path(self.images, entry.name), entry) for entry in self._chosen(file.entries)]
         for photo, entry in photos:
             require_size(photo, entry.size, file.path)

@@ -10,7 +10,7 @@ from typing import Any
 import hotcoco
 import numpy as np
 
-from pyops.data.coco import CocoFile, Record, reading
+from pyops.data.coco import CocoFile, Record, name_of, reading
 
 _FIELDS = {"bbox": "bbox", "segm": "segmentation", "keypoints": "keypoints"}
 _VOLUME = [step / 10 for step in range(1, 10)]
@@ -116,7 +116,7 @@ class Comparison:
         classes = [
             {
                 "id": (key := evaluation.params.cat_ids[k]),
-                "name": str(self.categories[key].get("name", key)),
+                "name": name_of(self.categories[key]),
                 "ap": precision[..., k].mean(),
                 "ap50": precision[0, :, k].mean(),
             }

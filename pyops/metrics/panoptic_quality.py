@@ -93,3 +93,13 @@ class PanopticQuality(Metric):
                 f"{name}_each": each,
             }
         return scores
+
+    @staticmethod
+    def rows(scores: dict[str, Tensor], categories: Segments) -> list[dict[str, Any]]:
+        """From `compute()`: the id, name, PQ, SQ and RQ of each of its categories that occurs."""
+        return [
+            {"id": own["id"], "name": str(own.get("name", own["id"]))}
+            | {name: float(scores[f"{name}_each"][place]) for name in ("pq", "sq", "rq")}
+            for place, own in enumerate(categories)
+            if scores["rq_each"][place] >= 0
+        ]

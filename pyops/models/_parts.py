@@ -7,8 +7,12 @@ import timm
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torchvision.ops.feature_pyramid_network import FeaturePyramidNetwork, LastLevelMaxPool
 
 from pyops.models.base import STRIDE
+
+#: The channels of a detector's pyramid and heads.
+WIDTH = 128
 
 
 class Backbone(nn.Module):
@@ -52,6 +56,28 @@ class Pyramid(Backbone):
 
     def forward(self, photos: Tensor) -> list[Tensor]:
         return self.net(self.normalised(photos))[self.first :]
+
+
+def group_norm(channels: int) -> nn.GroupNorm:
+    """For detectors, whose batches are small."""
+    return nn.GroupNorm(8, channels)
+
+
+class FeaturePyramid(nn.Module):
+    """Maps "0", "1" and so on from stride `finest` to 32, and "pool" at 64 (Lin et al., 2017)."""
+
+    out_channels = WIDTH
+
+    def __init__(self, name: str, pretrained: bool, finest: int, finest_only: bool = False) -> None:
+        super().__init__()
+        self.body = Pyramid(name, pretrained, finest)
+        self.fpn = FeaturePyramidNetwork(self.body.channels, WIDTH, LastLevelMaxPool(), group_norm)
+        if finest_only:  # Several devices need every weight to have a gradient.
+            for level in range(1, len(self.body.channels)):
+                self.fpn.layer_blocks[level] = nn.Identity()
+
+    def forward(self, photos: Tensor) -> dict[str, Tensor]:
+        return self.fpn({str(level): own for level, own in enumerate(self.body(photos))})
 
 
 def convolution(inputs: int, outputs: int, size: int = 3) -> nn.Sequential:

@@ -16,7 +16,7 @@ from pyops.data.source import Source
 from pyops.metrics.depth import DepthErrors, is_measured
 from pyops.models.base import Example
 from pyops.tasks import drawing
-from pyops.tasks.base import Hints, Prediction, Report, Task, Track, device_of
+from pyops.tasks.base import Hints, Prediction, Prompts, Report, Task, Track, device_of
 
 _MEAN_SIZE = (30, 40)
 # Besides 0, some sensors write the largest 16-bit number where they saw nothing.
@@ -33,6 +33,7 @@ def read_depth(path: Path) -> Tensor:
 class Depth(Task):
     mean_map: list[list[float]]
 
+    options = ("align",)
     usual_crop = 192
 
     @classmethod
@@ -88,7 +89,7 @@ class Depth(Task):
         method = f"the mean over photos, with the alignment {model.alignment!r}"
         return Report(method, scores, "the mean depth map", trivial)
 
-    def predict(self, model: Any, photo: Path, boxes: Tensor | None) -> Prediction:
+    def predict(self, model: Any, photo: Path, prompts: Prompts) -> Prediction:
         picture = read_photo(photo)
         depth = self._depth(model, picture)[0]
         record = {

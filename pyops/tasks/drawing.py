@@ -1,12 +1,18 @@
 """Pictures of results. Each is [3, H, W] in [0, 1]."""
 
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from matplotlib import colormaps
 from matplotlib.figure import Figure
+from PIL import ImageDraw, ImageFont
 from torch import Tensor
-from torchvision.utils import draw_bounding_boxes, draw_keypoints
+from torchvision.transforms.functional import to_pil_image, to_tensor
+from torchvision.utils import draw_keypoints
+
+from pyops.data.coco import Record, box_of, mask_of
 
 _MOST_NAMED = 60
 
@@ -28,10 +34,35 @@ def depth_on(photo: Tensor, depth: Tensor) -> Tensor:
     return torch.lerp(photo, colours.permute(2, 0, 1), 0.8)
 
 
-def people_on(photo: Tensor, boxes: Tensor, xy: Tensor, skeleton: list[list[int]]) -> Tensor:
-    width = max(max(photo.shape) // 300, 1)
-    framed = draw_bounding_boxes(photo, boxes, colors="yellow", width=width)
-    return draw_keypoints(framed, xy, skeleton, colors="red", radius=width + 1, width=width)
+def objects_on(photo: Tensor, records: Sequence[Record], skeleton: Sequence[Any] = ()) -> Tensor:
+    """COCO records, each in its own colour, with a caption if it has a "name"."""
+    photo, size, colours = photo.clone(), (photo.shape[1], photo.shape[2]), palette(len(records))
+    largest_first = sorted(zip(records, colours, strict=True), key=lambda own: -_area(own[0]))
+    for record, colour in largest_first:
+        if "segmentation" in record:
+            inside = mask_of(record, size)
+            photo[:, inside] = torch.lerp(photo[:, inside], colour[:, None], 0.55)
+    width = max(max(size) // 300, 1)
+    picture, font = to_pil_image(photo), ImageFont.load_default(max(max(size) // 45, 10))
+    pen = ImageDraw.Draw(picture)
+    for record, colour in largest_first:
+        ink = tuple((colour * 255).int().tolist())
+        box = box_of(record).clamp(-max(size), 2 * max(size)).tolist()
+        pen.rectangle(box, outline=ink, width=width)
+        if "name" in record:
+            corner = max(box[0], 0) + width, max(box[1], 0)
+            caption = f"{record['name']} {record['score']:.2f}"
+            pen.rectangle(pen.textbbox(corner, caption, font), ink)
+            pen.text(corner, caption, "black", font)
+    photo = to_tensor(picture)
+    if poses := [record["keypoints"] for record in records if "keypoints" in record]:
+        xy = torch.tensor(poses).unflatten(1, (-1, 3))[..., :2]
+        photo = draw_keypoints(photo, xy, skeleton, colors="red", radius=width + 1, width=width)
+    return photo
+
+
+def _area(record: Record) -> float:
+    return record["bbox"][2] * record["bbox"][3]
 
 
 def save_confusion_matrix(matrix: list[list[int]], names: list[str], path: Path) -> None:

@@ -9,16 +9,17 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
+from torchvision.ops import box_convert
 
 from pyops.data import crops
 from pyops.data.coco import reading
 from pyops.data.images import read_photo
-from pyops.data.people import Person, read_people
+from pyops.data.people import Person, read_people, require_keypoints
 from pyops.data.source import Source
 from pyops.metrics.keypoints import COCO_SIGMAS, KeypointAccuracy
 from pyops.models.base import Example, Model
 from pyops.tasks import drawing
-from pyops.tasks.base import Hints, Prediction, Report, Task, Track, device_of, rows_of
+from pyops.tasks.base import Hints, Prediction, Prompts, Report, Task, Track, device_of, rows_of
 
 # A crop is this many times its box.
 _MARGIN = 1.25
@@ -42,7 +43,17 @@ def _on_photo(fractions: Tensor, regions: Tensor) -> Tensor:
     return torch.lerp(regions[:, None, :2], regions[:, None, 2:], fractions)
 
 
-def _mirrored(names: list[str]) -> list[int] | None:
+def posed(pose: list[list[float]], boxes: Tensor) -> Tensor:
+    """A pose that is given as fractions of a crop, in each box."""
+    return _on_photo(torch.tensor(pose), _regions(boxes))
+
+
+def usual_sigmas(names: Sequence[str]) -> list[float]:
+    is_cocos = len(names) == len(COCO_SIGMAS) and list(names[:2]) == ["nose", "left_eye"]
+    return list(COCO_SIGMAS) if is_cocos else [_USUAL_SIGMA] * len(names)
+
+
+def mirrored(names: list[str]) -> list[int] | None:
     """Each keypoint's twin, or None if the names do not tell left from right."""
     plain = [name.lower() for name in names]
     twins = [
@@ -65,6 +76,7 @@ class Pose(Task):
     #: As fractions of a crop.
     mean_pose: list[list[float]]
 
+    options = ("boxes", "box", "ids")
     usual_crop = 160
 
     @classmethod
@@ -72,8 +84,7 @@ class Pose(Task):
         people, category = read_people(source)
         with reading(Path(source.labels), "the category"):
             names = list(map(str, category["keypoints"]))
-            is_cocos = len(names) == len(COCO_SIGMAS) and names[:2] == ["nose", "left_eye"]
-            usual = COCO_SIGMAS if is_cocos else [_USUAL_SIGMA] * len(names)
+            usual = usual_sigmas(names)
             sigmas = [float(s) for s, _ in zip(category.get("sigmas", usual), names, strict=True)]
             bones = [[int(a), int(b)] for a, b in category.get("skeleton", [])]
         first = 0 if any(0 in bone for bone in bones) else 1  # COCO counts from 1, and some from 0.
@@ -84,18 +95,18 @@ class Pose(Task):
         return cls(crop, int(category["id"]), names, sigmas, skeleton, mean.tolist())
 
     def describe(self) -> str:
-        mirroring = "with" if _mirrored(self.names) else "without"
+        mirroring = "with" if mirrored(self.names) else "without"
         return f"{len(self.names)} keypoints, {mirroring} mirroring"
 
     def model_options(self) -> dict[str, Any]:
         return {"num_keypoints": len(self.names)}
 
+    def box_category(self) -> int:
+        return self.category
+
     def items(self, source: Source) -> Sequence[Person]:
         people, category = read_people(source)
-        if (names := list(map(str, category["keypoints"]))) != self.names:
-            raise ValueError(
-                f"{source.labels} has the keypoints {names}, and the model {self.names}"
-            )
+        require_keypoints(category, self.names, source.labels)
         return people
 
     def example(self, item: Person, chance: random.Random) -> Example:
@@ -106,7 +117,7 @@ class Pose(Task):
             crops.cut_photo(read_photo(item.photo), region[None], self.crop)[0], chance
         )
         xy, visible = _within(item.keypoints[:, :2], region), item.keypoints[:, 2]
-        if (twins := _mirrored(self.names)) and chance.random() < 0.5:
+        if (twins := mirrored(self.names)) and chance.random() < 0.5:
             photo, xy, visible = photo.flip(-1), xy[twins], visible[twins]
             xy[:, 0] = 1 - xy[:, 0]
         return {"photo": photo, "keypoints": xy, "visible": visible}
@@ -131,7 +142,7 @@ class Pose(Task):
                 torch.tensor([p.area for p in people]),
             )
             metric.update(self._find(model, read_photo(photo), boxes)[0], *truth)
-            baseline.update(_on_photo(torch.tensor(self.mean_pose), _regions(boxes)), *truth)
+            baseline.update(posed(self.mean_pose, boxes), *truth)
         scores, trivial = metric.compute(), baseline.compute()
         columns = {
             "name": self.names,
@@ -147,9 +158,9 @@ class Pose(Task):
             rows_of(columns),
         )
 
-    def predict(self, model: Model, photo: Path, boxes: Tensor | None) -> Prediction:
+    def predict(self, model: Model, photo: Path, prompts: Prompts) -> Prediction:
         """Without boxes, the photo is of one person."""
-        picture = read_photo(photo)
+        picture, boxes = read_photo(photo), prompts.boxes
         if boxes is None:
             boxes = torch.tensor([[0.0, 0, picture.shape[2], picture.shape[1]]])
         if len(boxes) == 0:
@@ -157,8 +168,9 @@ class Pose(Task):
         xy, scores = self._find(model, picture, boxes)
         columns = {
             "category_id": [self.category] * len(boxes),
-            "bbox": torch.cat([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]], dim=1).tolist(),
+            "bbox": box_convert(boxes, "xyxy", "xywh").tolist(),
             "keypoints": torch.cat([xy, scores[..., None]], dim=2).flatten(1).tolist(),
             "score": scores.mean(dim=1).tolist(),
         }
-        return Prediction(drawing.people_on(picture, boxes, xy, self.skeleton), rows_of(columns))
+        records = rows_of(columns)
+        return Prediction(drawing.objects_on(picture, records, self.skeleton), records)

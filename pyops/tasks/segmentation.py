@@ -3,9 +3,9 @@
 import collections
 import random
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -18,7 +18,7 @@ from pyops.data.source import Source
 from pyops.metrics import MeanIoU, Scores
 from pyops.models.base import IGNORED, STRIDE, Example, Segmenter
 from pyops.tasks import drawing
-from pyops.tasks.base import Hints, Prediction, Report, Task, Track, device_of, rows_of
+from pyops.tasks.base import Hints, Prediction, Prompts, Report, Task, Track, device_of, rows_of
 
 # A photo is scaled down to the training photos' longest side, and to at most this many crops.
 _MOST_CROPS = 4
@@ -46,6 +46,7 @@ class Segmentation(Task):
     #: The commonest class at each place in a photo.
     layout: list[list[int]]
 
+    options: ClassVar[tuple[str, ...]] = ("class_names", "ignore_label", "confusion_matrix")
     usual_crop = 256
 
     @classmethod
@@ -93,6 +94,9 @@ class Segmentation(Task):
 
     def items(self, source: Source) -> Sequence[Labelled]:
         return labelled_photos(source)[0]
+
+    def for_scoring(self, source: Source, hints: Hints, track: Track) -> Self:
+        return replace(self, ignored=[*self.ignored, *(hints.ignored or ())])
 
     def _classes(self, labels: Tensor, path: Path) -> Tensor:
         values = torch.tensor(self.values)
@@ -153,15 +157,21 @@ class Segmentation(Task):
             scores.matrix.tolist(),
         )
 
-    def predict(self, model: Segmenter, photo: Path, boxes: Tensor | None) -> Prediction:
+    def predict(self, model: Segmenter, photo: Path, prompts: Prompts) -> Prediction:
         picture, count = read_photo(photo), len(self.values)
         found = pyops.upsample_argmax(self._logits(model, picture), picture.shape[1:])[0].cpu()
         # A file holds no negative value, so COCO's background is 0 and its classes are numbered.
         values = (
             self.values if self.values[0] >= 0 and self.values[-1] < 2**16 else list(range(count))
         )
+        return self._prediction(picture, found, self.names, values)
+
+    def _prediction(
+        self, picture: Tensor, found: Tensor, names: list[str], values: list[int]
+    ) -> Prediction:
+        count = len(values)
         columns: dict[str, list[Any]] = {
-            "name": self.names,
+            "name": names,
             "value": values,
             "colour": (drawing.palette(count) * 255).round().int().tolist(),
             "pixels": found.flatten().bincount(minlength=count).tolist(),

@@ -6,12 +6,14 @@ sees just what an unbroken run on one device would.
 
 import functools
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from torch.utils.data import Dataset
 
 from pyops.models.base import Example
+from pyops.tasks.base import Track
 from pyops.training.recipe import Recipe
 
 
@@ -27,9 +29,29 @@ class Examples(Dataset[Example]):
 
     def __getitem__(self, number: int) -> Example:
         epoch, place = divmod(number, len(self.items))
-        item = self.items[_order(len(self.items), self.seed, epoch)[place]]
-        example = self.task.example(item, random.Random(f"{self.seed} example {number}"))
+        return self.made(_order(len(self.items), self.seed, epoch)[place], number)
+
+    def made(self, place: int, number: int) -> Example:
+        example = self.task.example(
+            self.items[place], random.Random(f"{self.seed} example {number}")
+        )
         return self.prepare(example) if self.prepare else example
+
+
+class Epoch(Sequence[Example]):
+    """One example of each item, in order, made when it is asked for."""
+
+    def __init__(self, recipe: Recipe, track: Track) -> None:
+        self.examples, self.track = Examples(recipe, None), track
+
+    def __len__(self) -> int:
+        return len(self.examples.items)
+
+    def __getitem__(self, place: Any) -> Any:
+        return self.examples.made(place, place)
+
+    def __iter__(self) -> Iterator[Example]:
+        return (self[place] for place in self.track(range(len(self))))
 
 
 @dataclass(frozen=True)

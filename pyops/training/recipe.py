@@ -12,6 +12,8 @@ from pyops.tasks import TASKS, Task
 #: Of recipe.json and of checkpoints. A change to either, or to a model's weights, raises it, and
 #: `Recipe.from_json` and `runs.read_checkpoint` then upgrade the older forms.
 FORMAT = 1
+# The options with which a model takes weights from nowhere else.
+_BLANK = {"pretrained": False, "weights": None}
 
 
 @dataclass(frozen=True)
@@ -29,8 +31,9 @@ class Recipe:
     seed: int
 
     def create_model(self, *, fresh: bool) -> models.Model:
-        """Unless it is `fresh`, its weights are about to be loaded, so none are downloaded."""
-        model = models.create(self.model, **self.options | ({} if fresh else {"pretrained": False}))
+        """Unless it is `fresh`, its weights are about to be loaded, so none are fetched."""
+        blank = {key: own for key, own in _BLANK.items() if key in self.options and not fresh}
+        model = models.create(self.model, **self.options | blank)
         self.task.adapt(model)
         return model
 

@@ -1,10 +1,9 @@
 """A run's folder: recipe.json, last.ckpt and logs/."""
 
+import dataclasses
 import json
 from pathlib import Path
 from typing import Any
-
-import torch
 
 from pyops import _files
 from pyops.models import Model
@@ -44,10 +43,11 @@ def read_checkpoint(path: Path) -> tuple[Recipe, dict[str, Any]]:
     return Recipe.from_json(saved["pyops"], path), saved
 
 
-def load(path: Path | str, device: torch.device | str = "cpu") -> tuple[Model, Recipe]:
-    """The model of a checkpoint, or of a run's last one, in eval mode."""
+def load(path: Path | str, **options: Any) -> tuple[Model, Recipe]:
+    """The model of a checkpoint, or of a run's last one, in eval mode, with `options` changed."""
     path = Path(path, CHECKPOINT) if Path(path).is_dir() else Path(path)
     recipe, saved = read_checkpoint(path)
+    recipe = dataclasses.replace(recipe, options=recipe.options | options)
     model = recipe.create_model(fresh=False)
     try:
         model.load_state_dict({k.removeprefix("model."): v for k, v in saved["state_dict"].items()})
@@ -55,4 +55,4 @@ def load(path: Path | str, device: torch.device | str = "cpu") -> tuple[Model, R
         raise ValueError(
             f"{path} does not hold the weights of its {recipe.model}: {error}"
         ) from None
-    return model.to(device).eval(), recipe
+    return model.eval(), recipe

@@ -1,7 +1,8 @@
-"""Training any model, on Lightning."""
+"""Training any model: by gradient descent on Lightning, or in one go."""
 
 import logging
 import math
+import random
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,9 +17,10 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from pyops import _files
-from pyops.models.base import Example, Loss
+from pyops.models.base import Example, Fitted, Loss, Model
+from pyops.tasks.base import Track
 from pyops.training import runs
-from pyops.training.examples import Batches, Examples
+from pyops.training.examples import Batches, Epoch, Examples
 from pyops.training.recipe import Recipe
 
 # The share of the steps in which the rate rises, and the backbone's share of the rate.
@@ -60,37 +62,44 @@ class _AtomicIO(TorchCheckpointIO):
 
 
 class _Module(lightning.LightningModule):
-    def __init__(self, recipe: Recipe, first_step: int, workers: int) -> None:
+    def __init__(self, model: Model, recipe: Recipe, first_step: int, workers: int) -> None:
         super().__init__()
         self.recipe, self.first_step, self.workers = recipe, first_step, workers
-        self.model = recipe.create_model(fresh=first_step == 0)
-        self.model.to(memory_format=torch.channels_last)
+        self.model = model.to(memory_format=torch.channels_last)
         self.examples = Examples(recipe, self.model.prepare)
 
     def train_dataloader(self) -> DataLoader[Example]:
         batches = Batches(self.recipe, self.first_step, self.global_rank, self.trainer.world_size)
-        return DataLoader(self.examples, batch_sampler=batches, num_workers=self.workers)
+        return DataLoader(
+            self.examples,
+            batch_sampler=batches,
+            num_workers=self.workers,
+            collate_fn=self.recipe.task.collate,
+        )
 
     def on_train_start(self) -> None:
         for layer in self.model.modules():
             if self.recipe.freeze_norm and isinstance(layer, nn.BatchNorm2d | nn.SyncBatchNorm):
                 layer.eval()
 
-    def training_step(self, batch: Example) -> Tensor:
+    def training_step(self, batch: Any, number: int) -> Tensor:
+        # Detectors sample their boxes, and a resumed run must draw the same ones.
+        place = f"{self.recipe.seed} step {number} rank {self.global_rank}"
+        torch.manual_seed(random.Random(place).getrandbits(63))
         total, weight = self.model.loss(batch)
         # Ranks average their gradients, so each divides by the average weight.
         loss = Loss(
             total, self.trainer.strategy.reduce(weight.detach().float(), reduce_op="mean")
         ).mean()
-        self.log("loss", loss, prog_bar=True)
+        self.log("loss", loss, prog_bar=True, batch_size=self.recipe.batch_size)
         return loss
 
     def configure_optimizers(self) -> Any:
         rate, steps = self.recipe.learning_rate, self.recipe.steps
-        slow = set(self.model.backbone.parameters())
+        slow = dict.fromkeys(self.model.pretrained_parameters())
         groups: list[dict[str, Any]] = [
             {"params": [p for p in self.parameters() if p not in slow], "lr": rate},
-            {"params": list(self.model.backbone.parameters()), "lr": rate * _BACKBONE_RATE},
+            {"params": list(slow), "lr": rate * _BACKBONE_RATE},
         ]
         optimizer = torch.optim.AdamW(groups, fused=True)
 
@@ -109,7 +118,14 @@ class _Module(lightning.LightningModule):
         checkpoint["pyops"] = self.recipe.to_json()
 
 
-def train(run: Path, machine: Machine) -> Path:
+def _fit(model: Fitted, recipe: Recipe, checkpoint: Path, track: Track) -> None:
+    with torch.no_grad():
+        model.eval().fit(Epoch(recipe, track), recipe.seed)
+    saved = {"state_dict": model.state_dict(prefix="model."), "global_step": recipe.steps}
+    _AtomicIO().save_checkpoint(saved | {"pyops": recipe.to_json()}, checkpoint)
+
+
+def train(run: Path, machine: Machine, track: Track) -> Path:
     """Takes a run from its last checkpoint, or its start, to its end. Returns the checkpoint."""
     recipe, checkpoint = runs.read_recipe(run), run / runs.CHECKPOINT
     machine.check(recipe)
@@ -121,7 +137,11 @@ def train(run: Path, machine: Machine) -> Path:
 
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
     torch.manual_seed(recipe.seed)
-    module = _Module(recipe, done, machine.workers)
+    model = recipe.create_model(fresh=done == 0)
+    if isinstance(model, Fitted):
+        _fit(model, recipe, checkpoint, track)
+        return checkpoint
+    module = _Module(model, recipe, done, machine.workers)
     saver = ModelCheckpoint(
         run, checkpoint.stem, every_n_train_steps=machine.save_every, enable_version_counter=False
     )

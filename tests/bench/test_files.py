@@ -6,8 +6,8 @@ import pytest
 import torch
 from torchvision.models import detection
 
+from pyops._files import read_state_dict
 from pyops.bench.cases import detectors
-from pyops.bench.files import read_state_dict
 from pyops.data.images import read_photo, read_values
 
 

@@ -58,10 +58,38 @@ def outlines(folder):
     pytest.importorskip("pycocotools")
     annotations = [
         {"image_id": number, "category_id": key, "segmentation": [[x1, y1, x2, y1, x2, y2, x1, y2]]}
+        | {"bbox": [x1, y1, 40, 40], "area": 1600}
         for number in range(COUNT)
         for key, (x1, y1, x2, y2) in zip((0, 7), _scene(folder, number), strict=True)
     ]
     return _coco(folder, [{"id": 0, "name": "[red]"}, {"id": 7, "name": "$\\green$"}], annotations)
+
+
+def segments(folder):
+    """In COCO's panoptic format: the squares are things, and the ground is stuff."""
+    (folder / "truth").mkdir(parents=True)
+    annotations = []
+    for number in range(COUNT):
+        ids = Image.new("RGB", (SIDE, SIDE), (0, 0, 1))
+        listed = [{"id": 2**16, "category_id": 9, "bbox": [0, 0, SIDE, SIDE]}]
+        for key, box in enumerate(_scene(folder, number), 1):
+            ids.paste((0, key, 0), box)
+            listed.append({"id": 256 * key, "category_id": key, "bbox": [*box[:2], 40, 40]})
+        ids.save(folder / f"truth/{number}.png")
+        name = f"{number}.png"
+        annotations.append({"image_id": number, "file_name": name, "segments_info": listed})
+    names = {1: "red", 2: "green", 8: "sky", 9: "ground"}
+    categories = [{"id": key, "name": own, "isthing": int(key < 8)} for key, own in names.items()]
+    data = _coco(folder, categories, annotations)
+    return [*data[:3], data[3].rename(folder / "truth.json")]
+
+
+def changed(data, change):
+    """Lets `change` edit the COCO file."""
+    content = json.loads(data[3].read_text())
+    change(content)
+    data[3].write_text(json.dumps(content))
+    return data
 
 
 def dots(folder):
@@ -96,6 +124,19 @@ def trained(folder, model, data, *options, steps=2):
     """The new run's folder."""
     succeeding("train", model, *data, *QUICK, f"--steps={steps}", "--output", folder, *options)
     return max(folder.glob(f"{model}-*"), key=lambda run: int(run.name.split("-")[1]))
+
+
+def failing(*arguments):
+    """The one line of the error."""
+    done = pyops(*arguments)
+    assert (done.exit_code, done.stderr.count("\n")) == (2, 1), (done.output, done.exception)
+    return done.stderr
+
+
+def predicted(run, folder, *arguments):
+    succeeding("predict", run, *arguments, "--output", folder, "--device=cpu")
+    (results,) = folder.iterdir()
+    return results, json.loads((results / "results.json").read_text())
 
 
 def scores(run, data, *options):

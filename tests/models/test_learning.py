@@ -1,4 +1,4 @@
-"""Each model learns a tiny generated set, through the commands."""
+"""Each dense model learns a tiny generated set, through the commands."""
 
 import json
 
@@ -6,15 +6,18 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tests.models.generated import depths, dots, outlines, scores, squares, succeeding, trained
+from tests.models.generated import (
+    depths,
+    dots,
+    outlines,
+    predicted,
+    scores,
+    squares,
+    succeeding,
+    trained,
+)
 
 FAST = "--batch-size=4", "--learning-rate=0.01"
-
-
-def predicted(run, folder, *arguments):
-    succeeding("predict", run, *arguments, "--output", folder, "--device=cpu")
-    (results,) = folder.iterdir()
-    return results, json.loads((results / "results.json").read_text())
 
 
 @pytest.mark.parametrize(

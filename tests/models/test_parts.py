@@ -16,6 +16,7 @@ from pyops.models.depth import depth_loss
 from pyops.models.unet import border_weights
 
 SEGMENTERS = "fcn", "unet", "segnet", "sliding_classifier"
+DENSE = *SEGMENTERS, "deeppose", "heatmap_pose", "depth"
 
 
 def create(name, **options):
@@ -119,7 +120,7 @@ def test_wrong_options(name, options, message):
         create(name, **options)
 
 
-@pytest.mark.parametrize("name", models.available())
+@pytest.mark.parametrize("name", DENSE)
 def test_wrong_photos(name):
     with pytest.raises(ValueError, match=r"multiples of 32, got .* \[1, 3, 70, 64\]"):
         create(name)(torch.rand(1, 3, 70, 64))
@@ -127,9 +128,17 @@ def test_wrong_photos(name):
 
 def test_format_1_has_these_weights():
     """Users' checkpoints must always open. To change this, raise FORMAT and upgrade older ones."""
+    pytest.importorskip("cv2")
     digests = {}
+    needed = {"num_classes": 1, "num_stuff": 2, "backbone": "resnet18", "pretrained": False}
     for name in models.available():
-        state = create(name, backbone="resnet18").state_dict()
+        if models.model_class(name).is_ready:
+            continue
+        options = {key: own for key, own in needed.items() if key in models.option_names(name)}
+        made = (
+            create(name, backbone="resnet18") if name in DENSE else models.create(name, **options)
+        )
+        state = made.state_dict()
         layout = repr([(key, list(value.shape)) for key, value in state.items()])
         digests[name] = hashlib.sha256(layout.encode()).hexdigest()[:8]
     assert digests == {
@@ -140,4 +149,17 @@ def test_format_1_has_these_weights():
         "deeppose": "79473e61",
         "heatmap_pose": "a61fb32d",
         "depth": "2b26ffda",
+        "fast_rcnn": "9a7a4625",
+        "faster_rcnn": "03636785",
+        "mask_rcnn": "e42ddf70",
+        "keypoint_rcnn": "9f89ff68",
+        "ssd": "30c8aa27",
+        "yolo": "e9f8348f",
+        "centernet": "0e0e061f",
+        "panoptic": "75dc86eb",
+        "hog_svm": "4b96a639",
+        "dpm": "6a8fe066",
+        "linemod": "94e10167",
+        "rcnn": "3f2623ec",
+        "sds": "c5fb6fc3",
     }

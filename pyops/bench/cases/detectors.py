@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torchvision.models import detection
 
 import pyops
+from pyops._files import read_state_dict
 from pyops.bench.case import STOCK, Agreement, Case, Workload
-from pyops.bench.files import read_state_dict
 from pyops.data.images import read_photo
 
 # Each of a detector's 100 float masks is as large as the photo, and the stock model holds them

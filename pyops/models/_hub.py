@@ -1,0 +1,32 @@
+"""Loading transformers' models."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def from_pretrained(kind: Any, name: Path | str, **options: Any) -> Any:
+    """From the Hugging Face hub or a folder. No code that comes with it is run."""
+    try:
+        return kind.from_pretrained(name, trust_remote_code=False, **options)
+    except Exception as error:  # The hub's client has many types of its own.
+        reason = " ".join(str(error).split())[:400]
+        raise ValueError(f"transformers could not load {str(name)!r}: {reason}") from error
+
+
+def model_from(kind: Any, name: Path | str, **options: Any) -> Any:
+    """Transformers would fill what the checkpoint lacks with random weights."""
+    model, report = from_pretrained(kind, name, output_loading_info=True, **options)
+    if missing := sorted(report["missing_keys"]):
+        raise ValueError(f"{name} does not hold a whole {type(model).__name__}: no {missing[0]}")
+    return model.eval()
+
+
+def processed(processor: Any, photos: list[Tensor], like: torch.nn.Module) -> Any:
+    """A processor's batch for photos in [0, 1], ready for the model `like`."""
+    weight = next(like.parameters())
+    pixels = [(photo * 255).round().byte() for photo in photos]
+    batch = processor(images=pixels, input_data_format="channels_first", return_tensors="pt")
+    return batch.to(weight.device, weight.dtype)

@@ -1,0 +1,1 @@
+"""The methods that came before the networks. They run on the CPU."""

@@ -1,0 +1,100 @@
+"""What R-CNN and SDS share: a fixed network's features of warped boxes, and an SVM per class."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+import pyops
+from pyops.data.crops import cut_photo
+from pyops.models._parts import Pyramid
+from pyops.models.base import STRIDE, Detections, Detector, Fitted, at_least, checked, checked_boxes
+from pyops.models.classical import _svm
+
+# The context round a box as a share of its side, and the boxes that the network sees at once.
+_CONTEXT, _BATCH = 0.08, 50
+_COST, _ROUNDS = 1.0, 3
+
+
+def with_context(boxes: Tensor) -> Tensor:
+    margins = (boxes[:, 2:] - boxes[:, :2]) * _CONTEXT
+    return boxes + torch.cat([-margins, margins], dim=1)
+
+
+class RegionClassifier(Fitted, Detector):
+    """The `most` best proposals of a photo are each warped to a square of `side` pixels.
+
+    Examples also have "proposals", and `predict` takes those of each photo. Scores are the sigmoid
+    of the SVM's.
+    """
+
+    takes_proposals = True
+    #: [features + 1, classes].
+    svms: Tensor
+    backbone: Pyramid
+
+    def __init__(
+        self, num_classes: int, most: int, side: int, backbone: str, pretrained: bool
+    ) -> None:
+        super().__init__()
+        at_least(1, num_classes=num_classes, most=most)
+        if side < STRIDE or side % STRIDE:
+            raise ValueError(f"side must be a multiple of {STRIDE}, got {side}")
+        self.num_classes, self.most, self.side = num_classes, most, side
+        self.backbone = Pyramid(backbone, pretrained, STRIDE).to(memory_format=torch.channels_last)
+        self.register_buffer("svms", torch.zeros(0))
+
+    def warped(self, photo: Tensor, boxes: Tensor) -> Tensor:
+        return cut_photo(photo, with_context(boxes), self.side)
+
+    def describe(self, pictures: Tensor) -> Tensor:
+        """Unit vectors that keep the four quarters apart, which placing a box or a mask needs."""
+        maps = [self.backbone(some)[0] for some in pictures.split(_BATCH)]
+        return F.normalize(F.adaptive_avg_pool2d(torch.cat(maps), 2).flatten(1)).half()
+
+    def fit_svms(self, features: Tensor, is_positive: Tensor, is_negative: Tensor) -> None:
+        """The flags are [N, classes]. A class with no example is never found."""
+        self.svms = torch.zeros(features.shape[1] + 1, self.num_classes)
+        self.svms[-1] = 2 * _svm.MARGIN
+        for kind in is_positive.any(dim=0).nonzero()[:, 0].tolist():
+            positives, pool = list(features[is_positive[:, kind]]), is_negative[:, kind]
+            scores, is_cached = torch.rand(len(features)), torch.zeros_like(pool)
+            for _ in range(_ROUNDS):  # The first negatives are random, and the later ones hard.
+                ranked = scores.where(pool, -torch.inf).argsort(descending=True, stable=True)
+                is_cached[ranked[: _svm.CACHE // _ROUNDS]] = True
+                weights = _svm.svm(positives, list(features[is_cached & pool]), _COST)
+                scores = torch.cat([_svm.apply(weights, some) for some in features.split(4096)])
+            self.svms[:, kind] = weights
+
+    def best(self, features: Tensor, boxes: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The places, the classes from 0, and the scores of the boxes that NMS keeps."""
+        scores = _svm.apply(self.svms, features)
+        places, kinds = (scores > _svm.MARGIN).nonzero(as_tuple=True)
+        scores = scores[places, kinds]
+        kept = pyops.batched_nms(boxes[places], scores, kinds, 0.3, max_output=100)
+        return places[kept], kinds[kept], scores[kept].sigmoid()
+
+    def detect(self, photo: Tensor, proposals: Tensor) -> Detections:
+        raise NotImplementedError
+
+    @torch.no_grad()
+    def predict(
+        self, photos: Sequence[Tensor], proposals: Sequence[Tensor] = ()
+    ) -> list[Detections]:
+        self.require_fitted()
+        pairs = zip(checked(photos), checked_boxes(proposals, photos), strict=True)
+        return [self.detect(photo.cpu(), boxes[: self.most].cpu()) for photo, boxes in pairs]
+
+
+def by_class(overlaps: Tensor, labels: Tensor, count: int) -> Tensor:
+    """From [N, objects]: each row's most overlap with an object of each class, [N, count]."""
+    index = (labels - 1).expand_as(overlaps)
+    return overlaps.new_zeros(len(overlaps), count).scatter_reduce(1, index, overlaps, "amax")
+
+
+def nearest_object(overlaps: Tensor, labels: Tensor, least: float) -> tuple[Tensor, Tensor, Tensor]:
+    """The rows that overlap an object by `least`, that object, and each row's label or else 0."""
+    most, objects = F.pad(overlaps, (0, 1)).max(dim=1)
+    is_near = most >= least
+    return is_near, objects[is_near], F.pad(labels, (0, 1))[objects] * is_near

@@ -1,0 +1,173 @@
+"""Simultaneous detection and segmentation (Hariharan et al., 2014), with no fine-tuning."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from skimage.segmentation import felzenszwalb
+from sklearn.linear_model import LogisticRegression
+from torch import Tensor
+from torchvision.models.detection.transform import resize_boxes
+
+import pyops
+from pyops.data.crops import boxes_round
+from pyops.models._resizing import nearest
+from pyops.models.base import BACKBONE, Detections, Example
+from pyops.models.classical import _svm
+from pyops.models.classical._pictures import reduced
+from pyops.models.classical._regions import RegionClassifier, by_class, nearest_object, with_context
+
+# The longer side at which regions are kept, and the coarse mask's.
+_SIZE, _COARSE = 320, 10
+# The overlaps from which a region is a positive, up to which a negative, and from which refined.
+_POSITIVE, _NEGATIVE, _NEAR = 0.6, 0.2, 0.4
+
+
+def _cut(masks: Tensor, boxes: Tensor, side: int) -> Tensor:
+    """Each mask's share of the cells of its own box, [N, side, side]."""
+    rois = torch.cat([torch.arange(len(boxes))[:, None], with_context(boxes)], dim=1)
+    return pyops.roi_align(masks[:, None], rois, side, aligned=True)[:, 0]
+
+
+class _Regions(NamedTuple):
+    """Masks at the size of `superpixels`, and their boxes there."""
+
+    superpixels: Tensor
+    masks: Tensor
+    boxes: Tensor
+
+    def means(self, maps: Tensor) -> Tensor:
+        """Of each of [N, H, W] maps in each superpixel."""
+        flat, areas = self.superpixels.flatten(), self.superpixels.flatten().bincount()
+        return (
+            torch.zeros(len(maps), len(areas)).index_add_(1, flat, maps.flatten(1).float()) / areas
+        )
+
+    def some(self, places: Tensor) -> "_Regions":
+        return _Regions(self.superpixels, self.masks[places], self.boxes[places])
+
+
+class SDS(RegionClassifier):
+    """A proposal's region is the superpixels that lie mostly in it. Examples also have "masks".
+
+    With `refine`, a 10 x 10 mask is regressed from the features, and each superpixel is then
+    classified by its mean of that mask and by whether the region had it.
+    """
+
+    task = "instances"
+    #: [classes, features + 101, 100], and the superpixels' [3].
+    coarse: Tensor
+    fine: Tensor
+
+    def __init__(
+        self,
+        num_classes: int,
+        most: int = 150,
+        side: int = 96,
+        refine: bool = True,
+        backbone: str = BACKBONE,
+        pretrained: bool = True,
+    ) -> None:
+        super().__init__(num_classes, most, side, backbone, pretrained)
+        self.refine = refine
+        self.register_buffer("coarse", torch.zeros(0))
+        self.register_buffer("fine", torch.tensor([0, 1, -0.5]))
+
+    def _regions(self, photo: Tensor, proposals: Tensor, objects: Tensor | None = None) -> _Regions:
+        small = reduced(photo, _SIZE)
+        size = small.shape[1], small.shape[2]
+        superpixels = torch.from_numpy(felzenszwalb(small.permute(1, 2, 0).numpy(), 100, 0.8, 20))
+        boxes = resize_boxes(proposals[: self.most], photo.shape[1:], size)
+        filled = pyops.paste_masks(
+            torch.ones(len(boxes), 8, 8), boxes, size, convention="detectron2"
+        )
+        masks = (_Regions(superpixels, filled, boxes).means(filled) > 0.8)[:, superpixels]
+        if objects is not None:
+            masks = torch.cat([nearest(objects.byte(), size).bool(), masks])
+        masks = masks[masks.flatten(1).any(dim=1)]
+        return _Regions(superpixels, masks, boxes_round(masks))
+
+    def _features(self, photo: Tensor, regions: _Regions) -> Tensor:
+        """Of the box, and of the box with grey in place of all but the region."""
+        boxes = resize_boxes(regions.boxes, regions.superpixels.shape, photo.shape[1:])
+        pictures, inside = self.warped(photo, boxes), _cut(regions.masks, regions.boxes, self.side)
+        masked = torch.lerp(self.backbone.mean, pictures, inside[:, None])
+        return torch.cat([self.describe(pictures), self.describe(masked)], dim=1) / 2**0.5
+
+    def _with_shape(self, features: Tensor, regions: _Regions) -> Tensor:
+        shapes = _cut(regions.masks, regions.boxes, _COARSE).flatten(1)
+        return torch.cat([features, shapes / _COARSE], dim=1)
+
+    def _evidence(self, inputs: Tensor, kinds: Tensor, regions: _Regions) -> Tensor:
+        """For each region and superpixel: the coarse mask's mean, and whether it is inside."""
+        coarse = torch.zeros(len(inputs), _COARSE**2)
+        for kind in kinds.unique():
+            coarse[kinds == kind] = _svm.apply(self.coarse[kind], inputs[kinds == kind]).clamp(0, 1)
+        pasted = pyops.paste_masks(
+            coarse.view(-1, _COARSE, _COARSE),
+            with_context(regions.boxes),
+            regions.superpixels.shape,
+            None,
+            convention="detectron2",
+        )
+        return torch.stack([regions.means(pasted), regions.means(regions.masks)], dim=2)
+
+    @torch.no_grad()
+    def fit(self, examples: Sequence[Example], seed: int) -> None:
+        torch.manual_seed(seed)
+        rows, near = [], []
+        for example in examples:
+            regions = self._regions(example["photo"], example["proposals"], example["masks"])
+            objects = nearest(example["masks"].byte(), regions.masks.shape[1:])
+            features, overlaps = (
+                self._features(example["photo"], regions),
+                pyops.mask_iou(regions.masks, objects),
+            )
+            rows.append((features, by_class(overlaps, example["labels"], self.num_classes)))
+            # An object's own mask would teach that regions need no refinement.
+            is_near, closest, labels = nearest_object(
+                overlaps * (overlaps < 1), example["labels"], _NEAR
+            )
+            own, truth = regions.some(is_near), objects[closest]
+            cells = _cut(truth, own.boxes, _COARSE).flatten(1)
+            near.append(
+                (
+                    self._with_shape(features[is_near], own),
+                    labels[is_near] - 1,
+                    cells,
+                    own,
+                    own.means(truth),
+                )
+            )
+        features, overlaps = map(torch.cat, zip(*rows, strict=True))
+        self.fit_svms(features, overlaps >= _POSITIVE, overlaps < _NEGATIVE)
+
+        inputs, kinds, cells = map(torch.cat, list(zip(*near, strict=True))[:3])
+        each = [kinds == kind for kind in range(self.num_classes)]
+        self.coarse = torch.stack([_svm.ridge(inputs[own], cells[own], 1) for own in each])
+        evidence = torch.cat([self._evidence(i, k, r).flatten(0, 1) for i, k, _, r, _ in near])
+        is_touched = evidence.sum(dim=1) > 0
+        wanted = torch.cat([own[-1].flatten() for own in near])[is_touched] > 0.5
+        if len(wanted.unique()) == 2:
+            fitted = LogisticRegression().fit(evidence[is_touched].numpy(), wanted.numpy())
+            self.fine = torch.tensor([*fitted.coef_[0], *fitted.intercept_]).float()
+
+    def detect(self, photo: Tensor, proposals: Tensor) -> Detections:
+        regions = self._regions(photo, proposals)
+        features = self._features(photo, regions)
+        places, kinds, scores = self.best(features, regions.boxes)
+        regions = regions.some(places)
+        masks = regions.masks
+        if self.refine:
+            evidence = self._evidence(self._with_shape(features[places], regions), kinds, regions)
+            is_in = (_svm.apply(self.fine, evidence) > 0) & (evidence.sum(dim=2) > 0)
+            # Where nothing is left, as for a class with too few examples, the region stays.
+            masks = is_in[:, regions.superpixels].where(is_in.any(dim=1)[:, None, None], masks)
+        size = photo.shape[1:]
+        whole = torch.tensor([0.0, 0, size[1], size[0]]).expand(len(masks), 4)
+        return {
+            "boxes": resize_boxes(boxes_round(masks), masks.shape[1:], size),
+            "labels": kinds + 1,
+            "scores": scores,
+            "masks": pyops.paste_masks_rle(masks.float(), whole, size, convention="detectron2"),
+        }

@@ -1,0 +1,89 @@
+"""Zero-shot labels by CLIP (Radford et al., 2021), from transformers."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import Tensor
+
+from pyops.data.crops import cut_photo
+from pyops.models._hub import from_pretrained, model_from, processed
+from pyops.models.base import Model, checked, checked_boxes
+
+_BATCH = 32
+
+
+class CLIP(Model):
+    """`checkpoint` is a name on the Hugging Face hub, or a folder. Each text replaces the {} in
+    `template`.
+    """
+
+    task, is_ready = "labelling", True
+
+    def __init__(
+        self,
+        checkpoint: Path | str = "openai/clip-vit-base-patch32",
+        template: str = "a photo of a {}.",
+    ) -> None:
+        super().__init__()
+        if "{}" not in template:
+            raise ValueError(f"template must have {{}} in it, got {template!r}")
+        self.net, self.template = model_from(transformers.CLIPModel, checkpoint), template
+        self.processor = from_pretrained(transformers.AutoImageProcessor, checkpoint)
+        self.tokenizer = from_pretrained(transformers.AutoTokenizer, checkpoint)
+
+    @torch.no_grad()
+    def embed_texts(self, texts: Sequence[str]) -> Tensor:
+        """A unit vector for each."""
+        if isinstance(texts, str) or not texts:
+            raise ValueError(f"texts must be a list of at least one, got {texts!r}")
+        filled = [self.template.replace("{}", text) for text in texts]
+        tokens = self.tokenizer(filled, padding=True, return_tensors="pt").to(self.net.device)
+        lengths, most = (
+            tokens.attention_mask.sum(dim=1),
+            self.net.config.text_config.max_position_embeddings,
+        )
+        if lengths.max() > most:
+            raise ValueError(f"CLIP reads {most} tokens, and {filled[lengths.argmax()]!r} has more")
+        return F.normalize(self.net.get_text_features(**tokens).pooler_output)
+
+    def _embed_pictures(self, pictures: list[Tensor]) -> Tensor:
+        pixels = processed(self.processor, pictures, self.net)["pixel_values"]
+        return F.normalize(self.net.get_image_features(pixels).pooler_output)
+
+    def _embed_boxes(self, photo: Tensor, boxes: Tensor) -> Tensor:
+        """Each is seen in the square round it, so that it is not stretched."""
+        centres, half = (
+            (boxes[:, :2] + boxes[:, 2:]) / 2,
+            (boxes[:, 2:] - boxes[:, :2]).amax(1, True) / 2,
+        )
+        squares, side = (
+            torch.cat([centres - half, centres + half], dim=1).to(photo.device),
+            self.net.config.vision_config.image_size,
+        )
+        parts = [
+            self._embed_pictures(list(cut_photo(photo, some, side)))
+            for some in squares.split(_BATCH)
+            if len(some)
+        ]
+        return torch.cat([self.net.logit_scale.new_empty(0, self.net.projection_dim), *parts])
+
+    @torch.no_grad()
+    def predict(
+        self,
+        photos: Sequence[Tensor],
+        texts: Sequence[str] | Tensor = (),
+        boxes: Sequence[Tensor] | None = None,
+    ) -> list[Tensor]:
+        """For each photo, each text's probability: [1, T], or for its [N, 4] `boxes` [N, T].
+
+        `texts` may also be what `embed_texts` gave.
+        """
+        wanted = texts if isinstance(texts, Tensor) else self.embed_texts(texts)
+        if boxes is None:
+            seen = [self._embed_pictures([photo]) for photo in checked(photos)]
+        else:
+            seen = list(map(self._embed_boxes, checked(photos), checked_boxes(boxes, photos)))
+        return [(self.net.logit_scale.exp() * own @ wanted.T).softmax(dim=1) for own in seen]

@@ -1,0 +1,107 @@
+"""Panoptic FPN (Kirillov et al., 2019): Mask R-CNN, a branch for stuff, and their merging."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torchvision.ops import Conv2dNormActivation
+
+import pyops
+from pyops.data.crops import boxes_round, cut_photo
+from pyops.models._parts import WIDTH, group_norm
+from pyops.models._resizing import USUAL_SIZE, nearest
+from pyops.models.base import BACKBONE, IGNORED, Detections, Example, at_least, checked
+from pyops.models.mask_rcnn import MaskRCNN
+
+_STRIDE = 4
+# An object needs this score, and this share of it in view. Stuff needs this share of the photo.
+_LEAST_SCORE, _LEAST_VISIBLE, _LEAST_STUFF = 0.5, 0.5, 0.004
+
+
+def merge(things: Detections, stuff: Tensor, first_stuff: int) -> Detections:
+    """One partition of a photo. Higher scores lie in front, and stuff lies behind all things.
+
+    Args:
+        things: with bool "masks", [N, H, W].
+        stuff: [H, W]: 0 where there is none, and n for the label `first_stuff + n - 1`.
+
+    Returns:
+        "ids", [H, W], which is 0 for void and else counts from 1 through the segments' "labels",
+        "scores" and "boxes". Stuff scores 1.
+    """
+    ids, segments = torch.zeros_like(stuff, dtype=torch.int64), []
+
+    def claim(mask: Tensor, least: float, label: int, score: float) -> None:
+        if (free := mask & (ids == 0)).sum() > least:
+            segments.append([label, score, *boxes_round(free[None])[0].tolist()])
+            ids.masked_fill_(free, len(segments))
+
+    for n in things["scores"].argsort(descending=True, stable=True).tolist():
+        mask, label, score = [things[key][n] for key in ("masks", "labels", "scores")]
+        claim(mask, _LEAST_VISIBLE * mask.sum(), int(label), float(score))
+    for kind in stuff.flatten().bincount()[1:].nonzero()[:, 0].tolist():
+        claim(stuff == kind + 1, _LEAST_STUFF * stuff.numel(), first_stuff + kind, 1)
+    rows = torch.tensor(segments, device=ids.device).float().view(-1, 6)
+    return {"ids": ids, "labels": rows[:, 0].long(), "scores": rows[:, 1], "boxes": rows[:, 2:]}
+
+
+class PanopticFPN(MaskRCNN):
+    """Examples also have "stuff", [H, W]: 0 on things, -1 on void, and from 1 on stuff.
+
+    `predict` gives what `merge` does. Stuff's labels follow the `num_classes` of things.
+    """
+
+    task, may_be_ready, family = "panoptic", False, "panoptic_"
+
+    def __init__(
+        self,
+        num_classes: int,
+        num_stuff: int,
+        size: int = USUAL_SIZE,
+        backbone: str = BACKBONE,
+        pretrained: bool = True,
+    ) -> None:
+        at_least(1, num_stuff=num_stuff)
+        super().__init__(num_classes, size, backbone, pretrained)
+        self.num_classes, self.net.roi_heads.score_thresh = num_classes, _LEAST_SCORE
+        self.levels = nn.ModuleList(
+            Conv2dNormActivation(WIDTH, WIDTH // 2, norm_layer=group_norm) for _ in range(4)
+        )
+        self.stuff = nn.Conv2d(WIDTH // 2, num_stuff + 1, 1)
+        pyops.patch(self, masks="bool")
+
+    def _stuff_logits(self, maps: dict[str, Tensor]) -> Tensor:
+        *finer, fused = [level(maps[str(n)]) for n, level in enumerate(self.levels)]
+        for own in reversed(finer):
+            fused = own + F.interpolate(fused, own.shape[2:], mode="bilinear")
+        return self.stuff(fused)
+
+    def forward(self, photos: Sequence[Tensor], targets: Sequence[Example] | None = None) -> Any:
+        sizes = [photo.shape[1:] for photo in checked(photos)]
+        images, targets = self.net.transform(photos, targets)
+        maps = self.net.backbone(images.tensors)
+        proposals, first = self.net.rpn(images, maps, targets)
+        found, second = self.net.roi_heads(maps, proposals, images.image_sizes, targets)
+        logits, padded = self._stuff_logits(maps), images.tensors.shape[2:]
+        if self.training and targets:
+            labels = targets[0]["stuff"].new_full((len(photos), *padded), IGNORED)
+            for own, target, (height, width) in zip(
+                labels, targets, images.image_sizes, strict=True
+            ):
+                own[:height, :width] = nearest(target["stuff"][None].float(), (height, width))[0]
+            stuff = pyops.upsample_cross_entropy(logits, labels, ignore_index=IGNORED)
+            return first | second | {"loss_stuff": stuff}
+
+        found, merged = self.net.transform.postprocess(found, images.image_sizes, sizes), []
+        for things, own, (height, width), size in zip(
+            found, logits, images.image_sizes, sizes, strict=True
+        ):
+            photo = torch.tensor([[0, 0, width / _STRIDE, height / _STRIDE]], device=own.device)
+            cells = -(-height // _STRIDE), -(-width // _STRIDE)
+            stuff = pyops.upsample_argmax(cut_photo(own, photo, cells), size)[0]
+            merged.append(
+                merge(things | {"masks": things["masks"][:, 0]}, stuff, self.num_classes + 1)
+            )
+        return merged

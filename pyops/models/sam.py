@@ -1,0 +1,190 @@
+"""Segment Anything (Kirillov et al., 2023) and SAM 2 (Ravi et al., 2024), from transformers."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import Tensor
+from torchvision.ops import clip_boxes_to_image
+
+import pyops
+from pyops.models._hub import from_pretrained, model_from, processed
+from pyops.models.base import Detections, Detector, checked, checked_boxes
+from pyops.ops._arguments import describe
+
+_KINDS = {"sam": "SamModel", "sam2": "Sam2Model", "sam2_video": "Sam2Model"}
+# Prompts that are decoded together, and the logit that stands for a pixel of a bool mask.
+_BATCH, _SURE = 8, 10.0
+
+
+class Embedding(NamedTuple):
+    """A photo as the encoder leaves it. Any number of prompts can then be answered quickly."""
+
+    features: Any
+    #: The photo's (H, W), the same after resizing, and after padding.
+    size: tuple[int, int]
+    resized: tuple[int, int]
+    padded: tuple[int, int]
+
+
+class Segments(NamedTuple):
+    #: Bool, [N, H, W].
+    masks: Tensor
+    #: The model's guess at each one's IoU.
+    scores: Tensor
+    #: At the model's own resolution. They can be the `masks` of the next prompts.
+    logits: Tensor
+
+
+class SAM(Detector):
+    """`segment` answers prompts. `predict` segments each box of at least `min_score` that
+    `detector` finds. `checkpoint` and `detector` are names on the Hugging Face hub, or folders.
+    """
+
+    task, is_ready = "prompted", True
+
+    def __init__(
+        self,
+        checkpoint: Path | str = "facebook/sam-vit-base",
+        detector: Path | str = "facebook/detr-resnet-50",
+        min_score: float = 0.05,
+    ) -> None:
+        super().__init__()
+        family = from_pretrained(transformers.AutoConfig, checkpoint).model_type
+        if family not in _KINDS:
+            raise ValueError(f"checkpoint must be of SAM or SAM 2, and {checkpoint} is of {family}")
+        self.net = model_from(getattr(transformers, _KINDS[family]), checkpoint)
+        self.processor = from_pretrained(transformers.AutoImageProcessor, checkpoint)
+        self.detector_name, self.min_score = detector, min_score
+        self.detector: Any = None  # Loaded when it is first needed.
+        known = from_pretrained(transformers.AutoConfig, detector).id2label
+        # COCO's ids count from 1, and such a detector has a label 0 that it never gives.
+        self.first = int(known.get(0) == "N/A")
+        self.names = [
+            known.get(n, "").replace("N/A", "") for n in range(self.first, max(known) + 1)
+        ]
+
+    @torch.no_grad()
+    def embed(self, photo: Tensor) -> Embedding:
+        batch = processed(self.processor, checked([photo]), self.net)
+        padded = batch["pixel_values"].shape[2:]
+        resized = (
+            batch["reshaped_input_sizes"][0].tolist() if "reshaped_input_sizes" in batch else padded
+        )
+        features = self.net.get_image_embeddings(batch["pixel_values"])
+        return Embedding(
+            features, *[(own[0], own[1]) for own in (photo.shape[1:], resized, padded)]
+        )
+
+    def _earlier(self, embedding: Embedding, masks: Tensor) -> Tensor:
+        """As logits at the model's resolution."""
+        cells = tuple(side // 4 for side in embedding.padded)
+        if masks.dim() == 3 and masks.is_floating_point() and masks.shape[1:] == cells:
+            return masks
+        if masks.dtype != torch.bool or masks.shape[1:] != embedding.size:
+            raise ValueError(
+                f"masks must be bool of shape [N, {str(embedding.size)[1:-1]}], or earlier logits, "
+                f"got {describe(masks)}"
+            )
+        height, width = [max(round(side / 4), 1) for side in embedding.resized]
+        shares = F.interpolate(masks[:, None].float(), (height, width), mode="area")[:, 0]
+        return (2 * F.pad(shares, (0, cells[1] - width, 0, cells[0] - height)) - 1) * _SURE
+
+    @torch.no_grad()
+    def segment(
+        self,
+        embedding: Embedding,
+        *,
+        points: Tensor | None = None,
+        positive: Tensor | None = None,
+        boxes: Tensor | None = None,
+        masks: Tensor | None = None,
+    ) -> Segments:
+        """A mask for each of N prompts. Any of their parts may be left out, or given once for all.
+
+        Args:
+            points: [N, P, 2], as (x, y) in the photo's pixels.
+            positive: [N, P]: whether each lies on the object. By default all do.
+            boxes: [N, 4].
+            masks: earlier ones: [N, H, W] bool, or their `logits`.
+        """
+        weight, given = next(self.net.parameters()), {}
+        scale = (torch.tensor(embedding.resized) / torch.tensor(embedding.size)).flip(0)
+        if points is not None:
+            positive = torch.ones(points.shape[:2]) if positive is None else positive
+            if (
+                points.shape != (*positive.shape, 2)
+                or points.dim() != 3
+                or not points.isfinite().all()
+            ):
+                raise ValueError(
+                    "points must be finite and [N, P, 2], and positive [N, P], "
+                    f"got {describe(points)} and {describe(positive)}"
+                )
+            given["input_points"] = (points.cpu() * scale).to(weight)
+            given["input_labels"] = (positive > 0).long().to(weight.device)
+        if boxes is not None:
+            given["input_boxes"] = (checked_boxes([boxes], [0])[0].cpu() * scale.repeat(2)).to(
+                weight
+            )
+        if masks is not None:
+            given["input_masks"] = self._earlier(embedding, masks).to(weight)
+        counts = {len(own) for own in given.values()}
+        if not counts or len(counts - {1}) > 1:
+            raise ValueError(
+                f"segment needs points, boxes or masks, for one N, got {sorted(counts)}"
+            )
+        count = min(counts - {1}, default=1)
+        given = {name: own.expand(count, *own.shape[1:]) for name, own in given.items()}
+
+        logits, scores = self._decoded(embedding, given, count)
+        steps: dict[str, Any] = {"padded_size": embedding.padded, "input_size": embedding.resized}
+        steps = steps if isinstance(self.net, transformers.SamModel) else {}
+        return Segments(pyops.resize_masks(logits, embedding.size, **steps), scores, logits)
+
+    def _decoded(self, embedding: Embedding, given: dict[str, Tensor], count: int) -> list[Tensor]:
+        # One point may mean a part or the whole, so the best of three answers is taken.
+        is_vague = len(given) == 2 and given.get("input_labels", torch.zeros(1, 0)).shape[1] == 1
+        # Transformers has one earlier mask for all the prompts of a call.
+        step, weight = 1 if "input_masks" in given else _BATCH, next(self.net.parameters())
+        logits = weight.new_empty(count, *[side // 4 for side in embedding.padded])
+        scores = weight.new_empty(count)
+        for first in range(0, count, step):
+            some = {name: own[None, first : first + step] for name, own in given.items()}
+            answer = self.net(
+                image_embeddings=embedding.features, multimask_output=is_vague, **some
+            )
+            scores[first : first + step], best = answer.iou_scores[0].max(dim=1)
+            logits[first : first + step] = answer.pred_masks[0, range(len(best)), best]
+        return [logits, scores.clamp(0, 1)]
+
+    @torch.no_grad()
+    def detect(self, photo: Tensor) -> Detections:
+        """The detector's boxes alone."""
+        if self.detector is None:
+            kind = transformers.AutoModelForObjectDetection
+            self.detector = model_from(kind, self.detector_name).to(self.net.device)
+            self.boxer = from_pretrained(transformers.AutoImageProcessor, self.detector_name)
+        outputs = self.detector(**processed(self.boxer, checked([photo]), self.detector))
+        size = photo.shape[1:]
+        found = self.boxer.post_process_object_detection(outputs, self.min_score, [size])[0]
+        boxes, labels = clip_boxes_to_image(found["boxes"], size), found["labels"] + 1 - self.first
+        return {
+            "boxes": boxes[labels > 0],
+            "labels": labels[labels > 0],
+            "scores": found["scores"][labels > 0],
+        }
+
+    def predict(self, photos: Sequence[Tensor]) -> list[Detections]:
+        results = []
+        for photo in photos:
+            found: Detections = self.detect(photo) | {"masks": []}
+            if len(found["boxes"]):
+                embedding = self.embed(photo)
+                for some in found["boxes"].split(_BATCH):
+                    found["masks"] += pyops.encode_rle(self.segment(embedding, boxes=some).masks)
+            results.append(found)
+        return results

@@ -1,0 +1,164 @@
+"""What is particular to each detector, against torchvision and worked examples."""
+
+import json
+import random
+
+import pytest
+import torch
+from torchvision.models import detection
+from torchvision.models.detection._utils import overwrite_eps
+from torchvision.ops import FrozenBatchNorm2d, box_iou
+
+from tests.models.generated import TINY, dots, outlines, predicted, succeeding  # isort: skip
+
+from pyops import models
+from pyops.data.crops import boxes_round
+from pyops.data.source import Source
+from pyops.models._torchvision import without_epsilon
+from pyops.models.centernet import focal_loss, radius
+from pyops.models.panoptic import merge
+from pyops.tasks import Instances, Keypoints
+from pyops.tasks.base import Hints
+
+
+def calibrated(net, photo):
+    """With statistics that keep a random network's scores apart."""
+    for layer in net.modules():
+        if isinstance(layer, torch.nn.BatchNorm2d):
+            layer.momentum = 1.0
+    target = {"boxes": torch.tensor([[1.0, 1, 50, 50]]), "labels": torch.ones(1).long()}
+    with torch.no_grad():
+        net([photo, photo.flip(1)], [target] * 2)
+    return net.eval()
+
+
+@pytest.mark.parametrize(
+    ("name", "architecture"),
+    [
+        ("faster_rcnn", "fasterrcnn_mobilenet_v3_large_320_fpn"),
+        ("ssd", "ssdlite320_mobilenet_v3_large"),
+    ],
+)
+def test_torchvisions_checkpoints(name, architecture, tmp_path):
+    photo, path = torch.rand(3, 90, 120), tmp_path / "model.pth"
+    stock = calibrated(
+        getattr(detection, architecture)(weights_backbone=None, num_classes=4), photo
+    )
+    torch.save({"model": {f"module.{k}": v for k, v in stock.state_dict().items()}}, path)
+    options = {"backbone": architecture, "weights": path}
+    model = models.ready(name, **options)
+    with torch.no_grad():
+        ours, theirs = model.predict([photo])[0], stock([photo])[0]
+    assert (model.names, len(ours["scores"]) > 0) == (["1", "2", "3"], True)
+    torch.testing.assert_close(ours["scores"], theirs["scores"], atol=1e-4, rtol=0)
+    assert box_iou(ours["boxes"][:5], theirs["boxes"]).amax(dim=1).min() > 0.999
+
+    # For other classes only the last layers start anew, and the run no longer needs the file.
+    data, settings = outlines(tmp_path), [f"--set={key}={own}" for key, own in options.items()]
+    still = "--steps=1", "--learning-rate=0", "--batch-size=2", "--crop=64", "--freeze-norm"
+    succeeding("train", name, *data, *settings, *still, "--output", tmp_path, "--device=cpu")
+    _, records = predicted(
+        name, tmp_path / "out", tmp_path / "photos/0.png", *settings, "--min-score=0"
+    )
+    assert {record["name"] for record in records} <= {"1", "2", "3"}
+    assert records
+    torch.save({"weight": torch.ones(1)}, path)
+    with pytest.raises(ValueError, match=f"model.pth does not hold the weights of {architecture}"):
+        models.create(name, **options)
+    tuned = models.load(tmp_path / f"{name}-1").net
+    torch.testing.assert_close(list(tuned.backbone.parameters()), list(stock.backbone.parameters()))
+
+
+@pytest.mark.parametrize("name", ["mask_rcnn", "keypoint_rcnn"])
+def test_checkpoints_with_frozen_normalisation_load_whole(name, tmp_path):
+    architecture = f"{name.replace('_', '')}_resnet50_fpn"
+    state = getattr(detection, architecture)(weights_backbone=None).state_dict()
+    state = {key: own for key, own in state.items() if "num_batches" not in key}
+    torch.save(state, tmp_path / "model.pth")
+    model = models.ready(name, backbone=architecture, weights=tmp_path / "model.pth")
+    assert all(model.net.state_dict()[key].equal(state[key]) for key in list(state)[::20])
+    assert model.names[0] == "person"
+
+
+def test_weights_that_were_trained_without_epsilon():
+    theirs, ours, x = FrozenBatchNorm2d(3), torch.nn.BatchNorm2d(3).eval(), torch.randn(2, 3, 4, 4)
+    theirs.running_var.copy_(torch.tensor([1e-12, 1e-5, 2]))
+    overwrite_eps(theirs, 0.0)
+    ours.load_state_dict(without_epsilon(theirs.state_dict()))
+    torch.testing.assert_close(ours(x), theirs(x), rtol=1e-5, atol=0)
+
+
+def test_yolos_grid():
+    model = models.create("yolo", num_classes=3, size=128, cells=4, boxes=2, **TINY)
+    assert model(torch.rand(1, 3, 128, 128)).shape == (1, 2 * 5 + 4, 4, 4)
+    maps = torch.full((14, 4, 4), -30.0)
+    maps[5:10, 2, 1] = torch.tensor([0.25, 0.5, 0.5, 0.75, 1 - 1e-7]).logit()
+    maps[12, 2, 1] = 30
+    found = model.decode(maps)
+    torch.testing.assert_close(found["boxes"], torch.tensor([[24.0, 44, 56, 116]]))
+    assert found["labels"].tolist() == [2]
+    # A smaller object in the same cell is not learnt.
+    target = {
+        "boxes": torch.tensor([[24.0, 44, 56, 116], [38, 78, 42, 82]]),
+        "labels": torch.tensor([2, 1]),
+    }
+    assert model.photo_loss(maps, target) < 1e-3
+    assert model.photo_loss(maps, target | {"labels": torch.tensor([1, 2])}) > 10
+
+
+def test_centernets_loss_and_decoding():
+    sides = torch.tensor([[10.0, 30], [7, 7]])
+    boxes = torch.nn.functional.pad(sides, (2, 0))
+    torch.testing.assert_close(
+        box_iou(boxes, boxes + radius(sides)[:, None]).diagonal(), torch.full((2,), 0.5)
+    )
+    chance, targets = torch.tensor([0.9, 0.2, 0.3]).double(), torch.tensor([1, 0.5, 0]).double()
+    expected = -(torch.tensor([0.01, 0.04 / 16, 0.09]) * torch.tensor([0.9, 0.8, 0.7]).log()).sum()
+    assert float(focal_loss(chance.logit(), targets)) == pytest.approx(float(expected))
+
+    model, maps = models.create("centernet", num_classes=2, **TINY), torch.full((6, 16, 16), -30.0)
+    maps[:, 5, 3] = torch.tensor([0.25, 0.5, *torch.tensor([4.0, 6]).log(), -30, 30])
+    found = model.decode(maps)
+    torch.testing.assert_close(found["boxes"], torch.tensor([[5.0, 10, 21, 34]]))
+    assert (found["labels"].tolist(), model.photo_loss(maps, found) < 1e-4) == ([2], True)
+
+
+def test_merging_things_and_stuff():
+    rows = ["xxxx......", "..xxxxx...", "xxx......."]
+    masks = torch.tensor([[[c == "x" for c in row]] for row in rows])
+    things = {
+        "masks": masks,
+        "labels": torch.tensor([1, 2, 1]),
+        "scores": torch.tensor([0.7, 0.6, 0.55]),
+    }
+    merged = merge(things, torch.tensor([[1, 1, 1, 1, 1, 1, 1, 2, 2, 0]]), 5)
+    assert merged["ids"].tolist() == [[1, 1, 1, 1, 2, 2, 2, 3, 3, 0]]
+    assert merged["labels"].tolist() == [1, 2, 6]
+    assert merged["boxes"].tolist() == [[0, 0, 4, 1], [4, 0, 7, 1], [7, 0, 9, 1]]
+
+
+def examples(kind, data):
+    source = Source(str(data[1]), str(data[3]))
+    task = kind.survey(source, 64, Hints(), iter)
+    return [task.example(item, random.Random(n)) for n, item in enumerate(task.items(source) * 3)]
+
+
+def test_boxes_and_masks_move_with_the_photo(tmp_path):
+    for example in examples(Instances, outlines(tmp_path)):
+        torch.testing.assert_close(
+            boxes_round(example["masks"]), example["boxes"], atol=1.3, rtol=0
+        )
+        for mask, label in zip(example["masks"], example["labels"], strict=True):
+            assert example["photo"][:, mask].mean(dim=1).argmax() == label - 1
+
+
+def test_mirrored_keypoints_change_sides(tmp_path):
+    data, swapped = dots(tmp_path), set()
+    content = json.loads(data[3].read_text())
+    content["categories"][0]["keypoints"] = ["left_eye", "right_eye", "nose"]
+    data[3].write_text(json.dumps(content))
+    for example in examples(Keypoints, data):
+        x, y = example["keypoints"][0, :, :2].long().T
+        if min(*x, *y) >= 0 and max(*x, *y) < 64:
+            swapped.add(tuple(example["photo"][:, y, x].argmax(dim=0).tolist()))
+    assert swapped == {(0, 1, 2), (1, 0, 2)}
