@@ -5,15 +5,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import logging
 
 
 def from_pretrained(kind: Any, name: Path | str, **options: Any) -> Any:
     """From the Hugging Face hub or a folder. No code that comes with it is run."""
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()  # It warns of spare weights in the published checkpoints.
     try:
         return kind.from_pretrained(name, trust_remote_code=False, **options)
     except Exception as error:  # The hub's client has many types of its own.
         reason = " ".join(str(error).split())[:400]
         raise ValueError(f"transformers could not load {str(name)!r}: {reason}") from error
+    finally:
+        logging.set_verbosity(verbosity)
 
 
 def model_from(kind: Any, name: Path | str, **options: Any) -> Any:
@@ -27,6 +32,6 @@ def model_from(kind: Any, name: Path | str, **options: Any) -> Any:
 def processed(processor: Any, photos: list[Tensor], like: torch.nn.Module) -> Any:
     """A processor's batch for photos in [0, 1], ready for the model `like`."""
     weight = next(like.parameters())
-    pixels = [(photo * 255).round().byte() for photo in photos]
+    pixels = [(photo * 255).round().clamp(0, 255).byte() for photo in photos]
     batch = processor(images=pixels, input_data_format="channels_first", return_tensors="pt")
     return batch.to(weight.device, weight.dtype)

@@ -106,10 +106,10 @@ def checked(photos: Sequence[Tensor]) -> list[Tensor]:
     return list(photos)
 
 
-def checked_boxes(boxes: Sequence[Tensor], photos: Sequence[Any]) -> list[Tensor]:
-    """Those of each photo."""
-    if len(boxes) != len(photos):
-        raise ValueError(f"each of {len(photos)} photos must have boxes, and {len(boxes)} have")
+def checked_boxes(boxes: Sequence[Tensor], count: int) -> list[Tensor]:
+    """Those of each of `count` photos."""
+    if len(boxes) != count:
+        raise ValueError(f"each of {count} photos must have boxes, and {len(boxes)} have")
     for own in boxes:
         if not (isinstance(own, Tensor) and own.shape[1:] == (4,) and own.isfinite().all()):
             raise ValueError(f"a photo's boxes must be finite and [N, 4], got {describe(own)}")

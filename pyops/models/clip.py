@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from torch import Tensor
+from torchvision.ops import box_convert
 
 from pyops.data.crops import cut_photo
 from pyops.models._hub import from_pretrained, model_from, processed
@@ -41,10 +42,8 @@ class CLIP(Model):
             raise ValueError(f"texts must be a list of at least one, got {texts!r}")
         filled = [self.template.replace("{}", text) for text in texts]
         tokens = self.tokenizer(filled, padding=True, return_tensors="pt").to(self.net.device)
-        lengths, most = (
-            tokens.attention_mask.sum(dim=1),
-            self.net.config.text_config.max_position_embeddings,
-        )
+        lengths = tokens.attention_mask.sum(dim=1)
+        most = self.net.config.text_config.max_position_embeddings
         if lengths.max() > most:
             raise ValueError(f"CLIP reads {most} tokens, and {filled[lengths.argmax()]!r} has more")
         return F.normalize(self.net.get_text_features(**tokens).pooler_output)
@@ -55,14 +54,10 @@ class CLIP(Model):
 
     def _embed_boxes(self, photo: Tensor, boxes: Tensor) -> Tensor:
         """Each is seen in the square round it, so that it is not stretched."""
-        centres, half = (
-            (boxes[:, :2] + boxes[:, 2:]) / 2,
-            (boxes[:, 2:] - boxes[:, :2]).amax(1, True) / 2,
-        )
-        squares, side = (
-            torch.cat([centres - half, centres + half], dim=1).to(photo.device),
-            self.net.config.vision_config.image_size,
-        )
+        squares = box_convert(boxes.to(photo.device), "xyxy", "cxcywh")
+        squares[:, 2:] = squares[:, 2:].amax(dim=1, keepdim=True)
+        squares = box_convert(squares, "cxcywh", "xyxy")
+        side = self.net.config.vision_config.image_size
         parts = [
             self._embed_pictures(list(cut_photo(photo, some, side)))
             for some in squares.split(_BATCH)
@@ -85,5 +80,5 @@ class CLIP(Model):
         if boxes is None:
             seen = [self._embed_pictures([photo]) for photo in checked(photos)]
         else:
-            seen = list(map(self._embed_boxes, checked(photos), checked_boxes(boxes, photos)))
+            seen = list(map(self._embed_boxes, checked(photos), checked_boxes(boxes, len(photos))))
         return [(self.net.logit_scale.exp() * own @ wanted.T).softmax(dim=1) for own in seen]

@@ -51,7 +51,9 @@ class FastRCNN(FasterRCNN):
         sizes = [photo.shape[1:] for photo in checked(photos)]
         given = [own["proposals"] for own in targets] if targets else proposals
         images, targets = self.net.transform(photos, targets)
-        boxes = list(map(resize_boxes, checked_boxes(given, photos), sizes, images.image_sizes))
+        boxes = list(
+            map(resize_boxes, checked_boxes(given, len(photos)), sizes, images.image_sizes)
+        )
         maps = self.net.backbone(images.tensors)
         found, losses = self.net.roi_heads(maps, boxes, images.image_sizes, targets)
         return losses or self.net.transform.postprocess(found, images.image_sizes, sizes)

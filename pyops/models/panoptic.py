@@ -1,11 +1,13 @@
 """Panoptic FPN (Kirillov et al., 2019): Mask R-CNN, a branch for stuff, and their merging."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torchvision.models.detection.image_list import ImageList
 from torchvision.ops import Conv2dNormActivation
 
 import pyops
@@ -78,30 +80,30 @@ class PanopticFPN(MaskRCNN):
             fused = own + F.interpolate(fused, own.shape[2:], mode="bilinear")
         return self.stuff(fused)
 
+    def _stuff_loss(self, logits: Tensor, targets: Sequence[Example], images: ImageList) -> Tensor:
+        labels = torch.full_like(images.tensors[:, 0], IGNORED, dtype=torch.int64)
+        for own, target, size in zip(labels, targets, images.image_sizes, strict=True):
+            own[: size[0], : size[1]] = nearest(target["stuff"][None].float(), size)[0]
+        return pyops.upsample_cross_entropy(logits, labels, ignore_index=IGNORED)
+
+    def _partition(
+        self, things: Detections, logits: Tensor, seen: tuple[int, int], size: torch.Size
+    ) -> Detections:
+        """`logits` cover the photo as it was `seen`, and its padding."""
+        height, width = [side / _STRIDE for side in seen]
+        inside = torch.tensor([[0, 0, width, height]], device=logits.device)
+        logits = cut_photo(logits, inside, (math.ceil(height), math.ceil(width)))
+        stuff = pyops.upsample_argmax(logits, size)[0]
+        return merge(things | {"masks": things["masks"][:, 0]}, stuff, self.num_classes + 1)
+
     def forward(self, photos: Sequence[Tensor], targets: Sequence[Example] | None = None) -> Any:
         sizes = [photo.shape[1:] for photo in checked(photos)]
         images, targets = self.net.transform(photos, targets)
         maps = self.net.backbone(images.tensors)
         proposals, first = self.net.rpn(images, maps, targets)
         found, second = self.net.roi_heads(maps, proposals, images.image_sizes, targets)
-        logits, padded = self._stuff_logits(maps), images.tensors.shape[2:]
+        logits = self._stuff_logits(maps)
         if self.training and targets:
-            labels = targets[0]["stuff"].new_full((len(photos), *padded), IGNORED)
-            for own, target, (height, width) in zip(
-                labels, targets, images.image_sizes, strict=True
-            ):
-                own[:height, :width] = nearest(target["stuff"][None].float(), (height, width))[0]
-            stuff = pyops.upsample_cross_entropy(logits, labels, ignore_index=IGNORED)
-            return first | second | {"loss_stuff": stuff}
-
-        found, merged = self.net.transform.postprocess(found, images.image_sizes, sizes), []
-        for things, own, (height, width), size in zip(
-            found, logits, images.image_sizes, sizes, strict=True
-        ):
-            photo = torch.tensor([[0, 0, width / _STRIDE, height / _STRIDE]], device=own.device)
-            cells = -(-height // _STRIDE), -(-width // _STRIDE)
-            stuff = pyops.upsample_argmax(cut_photo(own, photo, cells), size)[0]
-            merged.append(
-                merge(things | {"masks": things["masks"][:, 0]}, stuff, self.num_classes + 1)
-            )
-        return merged
+            return first | second | {"loss_stuff": self._stuff_loss(logits, targets, images)}
+        found = self.net.transform.postprocess(found, images.image_sizes, sizes)
+        return list(map(self._partition, found, logits, images.image_sizes, sizes))

@@ -25,9 +25,9 @@ class Embedding(NamedTuple):
 
     features: Any
     #: The photo's (H, W), the same after resizing, and after padding.
-    size: tuple[int, int]
-    resized: tuple[int, int]
-    padded: tuple[int, int]
+    size: torch.Size
+    resized: torch.Size
+    padded: torch.Size
 
 
 class Segments(NamedTuple):
@@ -71,13 +71,9 @@ class SAM(Detector):
     def embed(self, photo: Tensor) -> Embedding:
         batch = processed(self.processor, checked([photo]), self.net)
         padded = batch["pixel_values"].shape[2:]
-        resized = (
-            batch["reshaped_input_sizes"][0].tolist() if "reshaped_input_sizes" in batch else padded
-        )
+        resized = batch.get("reshaped_input_sizes", [padded])[0]  # SAM 2 does not pad.
         features = self.net.get_image_embeddings(batch["pixel_values"])
-        return Embedding(
-            features, *[(own[0], own[1]) for own in (photo.shape[1:], resized, padded)]
-        )
+        return Embedding(features, photo.shape[1:], torch.Size(map(int, resized)), padded)
 
     def _earlier(self, embedding: Embedding, masks: Tensor) -> Tensor:
         """As logits at the model's resolution."""
@@ -86,7 +82,7 @@ class SAM(Detector):
             return masks
         if masks.dtype != torch.bool or masks.shape[1:] != embedding.size:
             raise ValueError(
-                f"masks must be bool of shape [N, {str(embedding.size)[1:-1]}], or earlier logits, "
+                f"masks must be bool, each of shape {list(embedding.size)}, or earlier logits, "
                 f"got {describe(masks)}"
             )
         height, width = [max(round(side / 4), 1) for side in embedding.resized]
@@ -115,11 +111,8 @@ class SAM(Detector):
         scale = (torch.tensor(embedding.resized) / torch.tensor(embedding.size)).flip(0)
         if points is not None:
             positive = torch.ones(points.shape[:2]) if positive is None else positive
-            if (
-                points.shape != (*positive.shape, 2)
-                or points.dim() != 3
-                or not points.isfinite().all()
-            ):
+            fits = positive.dim() == 2 and points.shape == (*positive.shape, 2)
+            if not (fits and points.isfinite().all()):
                 raise ValueError(
                     "points must be finite and [N, P, 2], and positive [N, P], "
                     f"got {describe(points)} and {describe(positive)}"
@@ -127,9 +120,8 @@ class SAM(Detector):
             given["input_points"] = (points.cpu() * scale).to(weight)
             given["input_labels"] = (positive > 0).long().to(weight.device)
         if boxes is not None:
-            given["input_boxes"] = (checked_boxes([boxes], [0])[0].cpu() * scale.repeat(2)).to(
-                weight
-            )
+            (boxes,) = checked_boxes([boxes], 1)
+            given["input_boxes"] = (boxes.cpu() * scale.repeat(2)).to(weight)
         if masks is not None:
             given["input_masks"] = self._earlier(embedding, masks).to(weight)
         counts = {len(own) for own in given.values()}

@@ -38,8 +38,7 @@ class YOLO(OneStage):
         self.transform, self.cells, self.boxes = Resize(size, square=True), cells, boxes
         self.features = FeaturePyramid(backbone, pretrained, 16, finest_only=True)
         self.head = nn.Conv2d(WIDTH, 5 * boxes + num_classes + 1, 1)
-        assert self.head.bias is not None
-        nn.init.constant_(self.head.bias[4 : 5 * boxes : 5], -4)
+        nn.init.constant_(self.head.get_parameter("bias")[4 : 5 * boxes : 5], -4)
 
     def pretrained_parameters(self) -> Iterator[nn.Parameter]:
         return self.features.body.parameters()
@@ -59,9 +58,8 @@ class YOLO(OneStage):
 
     def photo_loss(self, maps: Tensor, target: Example) -> Tensor:
         numbers, corners, confidence, logits = self._parts(maps)
-        centres, sides = (
-            box_convert(target["boxes"], "xyxy", "cxcywh") / self.transform.size
-        ).split(2, 1)
+        shares = box_convert(target["boxes"], "xyxy", "cxcywh") / self.transform.size
+        centres, sides = shares.split(2, dim=1)
         origins = (centres * self.cells).floor().clamp(0, self.cells - 1)
         places = (origins[:, 1] * self.cells + origins[:, 0]).long()
         rank = sides.prod(dim=1).argsort(stable=True).argsort()
@@ -73,12 +71,11 @@ class YOLO(OneStage):
         wanted = torch.cat([centres * self.cells - origins, sides.sqrt()], dim=1)[own]
         aim, weight = torch.zeros_like(confidence), torch.full_like(confidence, _NO_OBJECT)
         aim[places, best], weight[places, best] = overlaps.amax(dim=1), 1
-        labels = places.new_full((len(logits),), IGNORED).index_put(
-            (places,), target["labels"][own]
-        )
+        labels = places.new_full((len(logits),), IGNORED)
+        labels[places] = target["labels"][own]
+        misplaced = F.smooth_l1_loss(numbers[places, best], wanted, reduction="sum", beta=0.1)
         return (
-            _COORDINATES
-            * F.smooth_l1_loss(numbers[places, best], wanted, reduction="sum", beta=0.1)
+            _COORDINATES * misplaced
             + F.binary_cross_entropy_with_logits(confidence, aim, weight, reduction="sum")
             + pyops.cross_entropy(logits, labels, ignore_index=IGNORED, reduction="sum")
         )

@@ -1,5 +1,6 @@
 """What is particular to each detector, against torchvision and worked examples."""
 
+import copy
 import json
 import random
 
@@ -19,6 +20,17 @@ from pyops.models.centernet import focal_loss, radius
 from pyops.models.panoptic import merge
 from pyops.tasks import Instances, Keypoints
 from pyops.tasks.base import Hints
+
+DETECTORS = [
+    "fast_rcnn",
+    "faster_rcnn",
+    "mask_rcnn",
+    "keypoint_rcnn",
+    "ssd",
+    "yolo",
+    "centernet",
+    "panoptic",
+]
 
 
 def calibrated(net, photo):
@@ -162,3 +174,44 @@ def test_mirrored_keypoints_change_sides(tmp_path):
         if min(*x, *y) >= 0 and max(*x, *y) < 64:
             swapped.add(tuple(example["photo"][:, y, x].argmax(dim=0).tolist()))
     assert swapped == {(0, 1, 2), (1, 0, 2)}
+
+
+def create(name):
+    needed = {"num_classes": 2, "num_stuff": 2, "num_keypoints": 3, "size": 64}
+    options = {key: own for key, own in needed.items() if key in models.option_names(name)}
+    return models.create(name, **options, **TINY)
+
+
+def example(count, device):
+    boxes = torch.tensor([[5.0, 5, 40, 30]]).repeat(count, 1)
+    own = {
+        "photo": torch.rand(3, 50, 70),
+        "boxes": boxes,
+        "labels": torch.ones(count, dtype=torch.int64),
+        "masks": torch.ones(count, 50, 70, dtype=torch.bool),
+        "keypoints": torch.full((count, 3, 3), 20.0),
+        "proposals": torch.tensor([[0.0, 0, 30, 30]]),
+        "stuff": torch.ones(50, 70, dtype=torch.int64),
+    }
+    return {key: value.to(device) for key, value in own.items()}
+
+
+@pytest.mark.backends("cpu", "cuda")
+@pytest.mark.parametrize("name", DETECTORS)
+def test_mixed_precision_empty_photos_and_odd_sizes(backend, name):
+    model = copy.deepcopy(create(name)).to(backend.device)
+    for counts in [1, 0], [0, 0]:  # Several devices need a gradient for every weight.
+        model.zero_grad()
+        with torch.autocast(backend.device, torch.bfloat16):
+            loss = model.loss([example(count, backend.device) for count in counts]).mean()
+        loss.backward()
+        assert all(own.grad.isfinite().all() for own in model.parameters())
+
+    photos = [torch.rand(3, *size, device=backend.device) for size in ((1, 1), (2, 900), (70, 41))]
+    given = [[torch.zeros(n, 4, device=backend.device) for n in (0, 1, 2)]] * model.takes_proposals
+    with torch.no_grad(), torch.autocast(backend.device, torch.bfloat16):
+        for found, photo in zip(model.eval().predict(photos, *given), photos, strict=True):
+            assert found["boxes"].dtype == torch.float32
+            assert (found["boxes"].cpu() <= torch.tensor(photo.shape[:0:-1] * 2) + 1e-3).all()
+    with pytest.raises(ValueError, match=r"floating \[3, H, W\] tensors"):
+        model.predict([torch.rand(70, 41, 3)])

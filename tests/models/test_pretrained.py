@@ -162,6 +162,7 @@ def test_detr_and_sam_2_segment_a_real_photo(data):
     true = mask_of(toilet, photo.shape[1:])
     assert (ours & true).sum() / (ours | true).sum() > 0.6
     assert model.names[69] == "toilet"
+    assert_equals_processor(model, transformers.Sam2Processor(model.processor), photo, PROMPTS[1])
 
 
 @pytest.fixture(scope="module")

@@ -83,7 +83,7 @@ class RegionClassifier(Fitted, Detector):
         self, photos: Sequence[Tensor], proposals: Sequence[Tensor] = ()
     ) -> list[Detections]:
         self.require_fitted()
-        pairs = zip(checked(photos), checked_boxes(proposals, photos), strict=True)
+        pairs = zip(checked(photos), checked_boxes(proposals, len(photos)), strict=True)
         return [self.detect(photo.cpu(), boxes[: self.most].cpu()) for photo, boxes in pairs]
 
 

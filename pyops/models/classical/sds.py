@@ -29,6 +29,13 @@ def _cut(masks: Tensor, boxes: Tensor, side: int) -> Tensor:
     return pyops.roi_align(masks[:, None], rois, side, aligned=True)[:, 0]
 
 
+def _means(maps: Tensor, superpixels: Tensor) -> Tensor:
+    """Of each of [N, H, W] maps in each superpixel."""
+    flat = superpixels.flatten()
+    areas = flat.bincount()
+    return torch.zeros(len(maps), len(areas)).index_add_(1, flat, maps.flatten(1).float()) / areas
+
+
 class _Regions(NamedTuple):
     """Masks at the size of `superpixels`, and their boxes there."""
 
@@ -36,15 +43,18 @@ class _Regions(NamedTuple):
     masks: Tensor
     boxes: Tensor
 
-    def means(self, maps: Tensor) -> Tensor:
-        """Of each of [N, H, W] maps in each superpixel."""
-        flat, areas = self.superpixels.flatten(), self.superpixels.flatten().bincount()
-        return (
-            torch.zeros(len(maps), len(areas)).index_add_(1, flat, maps.flatten(1).float()) / areas
-        )
-
     def some(self, places: Tensor) -> "_Regions":
         return _Regions(self.superpixels, self.masks[places], self.boxes[places])
+
+
+class _Lesson(NamedTuple):
+    """A photo's regions that nearly fit an object, and that object as cells and as superpixels."""
+
+    inputs: Tensor
+    kinds: Tensor
+    regions: _Regions
+    cells: Tensor
+    shares: Tensor
 
 
 class SDS(RegionClassifier):
@@ -81,7 +91,7 @@ class SDS(RegionClassifier):
         filled = pyops.paste_masks(
             torch.ones(len(boxes), 8, 8), boxes, size, convention="detectron2"
         )
-        masks = (_Regions(superpixels, filled, boxes).means(filled) > 0.8)[:, superpixels]
+        masks = (_means(filled, superpixels) > 0.8)[:, superpixels]
         if objects is not None:
             masks = torch.cat([nearest(objects.byte(), size).bool(), masks])
         masks = masks[masks.flatten(1).any(dim=1)]
@@ -110,44 +120,37 @@ class SDS(RegionClassifier):
             None,
             convention="detectron2",
         )
-        return torch.stack([regions.means(pasted), regions.means(regions.masks)], dim=2)
+        return torch.stack([_means(own, regions.superpixels) for own in (pasted, regions.masks)], 2)
 
     @torch.no_grad()
     def fit(self, examples: Sequence[Example], seed: int) -> None:
         torch.manual_seed(seed)
-        rows, near = [], []
+        rows, lessons = [], []
         for example in examples:
-            regions = self._regions(example["photo"], example["proposals"], example["masks"])
-            objects = nearest(example["masks"].byte(), regions.masks.shape[1:])
-            features, overlaps = (
-                self._features(example["photo"], regions),
-                pyops.mask_iou(regions.masks, objects),
-            )
-            rows.append((features, by_class(overlaps, example["labels"], self.num_classes)))
+            photo, labels = example["photo"], example["labels"]
+            regions = self._regions(photo, example["proposals"], example["masks"])
+            objects = nearest(example["masks"].byte(), regions.superpixels.shape)
+            features = self._features(photo, regions)
+            overlaps = pyops.mask_iou(regions.masks, objects)
+            rows.append((features, by_class(overlaps, labels, self.num_classes)))
             # An object's own mask would teach that regions need no refinement.
-            is_near, closest, labels = nearest_object(
-                overlaps * (overlaps < 1), example["labels"], _NEAR
-            )
-            own, truth = regions.some(is_near), objects[closest]
-            cells = _cut(truth, own.boxes, _COARSE).flatten(1)
-            near.append(
-                (
-                    self._with_shape(features[is_near], own),
-                    labels[is_near] - 1,
-                    cells,
-                    own,
-                    own.means(truth),
-                )
-            )
+            is_near, closest, _ = nearest_object(overlaps * (overlaps < 1), labels, _NEAR)
+            near, truth = regions.some(is_near), objects[closest]
+            inputs = self._with_shape(features[is_near], near)
+            wanted = _cut(truth, near.boxes, _COARSE).flatten(1), _means(truth, near.superpixels)
+            lessons.append(_Lesson(inputs, labels[closest] - 1, near, *wanted))
         features, overlaps = map(torch.cat, zip(*rows, strict=True))
         self.fit_svms(features, overlaps >= _POSITIVE, overlaps < _NEGATIVE)
+        self._fit_refinement(lessons)
 
-        inputs, kinds, cells = map(torch.cat, list(zip(*near, strict=True))[:3])
+    def _fit_refinement(self, lessons: list[_Lesson]) -> None:
+        rows = [(own.inputs, own.kinds, own.cells) for own in lessons]
+        inputs, kinds, cells = map(torch.cat, zip(*rows, strict=True))
         each = [kinds == kind for kind in range(self.num_classes)]
         self.coarse = torch.stack([_svm.ridge(inputs[own], cells[own], 1) for own in each])
-        evidence = torch.cat([self._evidence(i, k, r).flatten(0, 1) for i, k, _, r, _ in near])
+        evidence = torch.cat([self._evidence(*own[:3]).flatten(0, 1) for own in lessons])
         is_touched = evidence.sum(dim=1) > 0
-        wanted = torch.cat([own[-1].flatten() for own in near])[is_touched] > 0.5
+        wanted = torch.cat([own.shares.flatten() for own in lessons])[is_touched] > 0.5
         if len(wanted.unique()) == 2:
             fitted = LogisticRegression().fit(evidence[is_touched].numpy(), wanted.numpy())
             self.fine = torch.tensor([*fitted.coef_[0], *fitted.intercept_]).float()
