@@ -92,6 +92,26 @@ def test_checkpoints_with_frozen_normalisation_load_whole(name, tmp_path):
     assert model.names[0] == "person"
 
 
+def test_the_published_weights_are_asked_for(monkeypatch):
+    asked, name = [], "fasterrcnn_mobilenet_v3_large_fpn"
+
+    def download(url, **options):
+        if asked:
+            raise OSError("no network")
+        asked.append(url)
+        return getattr(detection, name)(weights_backbone=None).state_dict()
+
+    monkeypatch.setattr("torchvision.models._api.load_state_dict_from_url", download)
+    assert models.ready("faster_rcnn", backbone=name).names[10:13] == [
+        "fire hydrant",
+        "",
+        "stop sign",
+    ]
+    assert name in asked[0]
+    with pytest.raises(ValueError, match=r"could not be downloaded .* no network"):
+        models.create("faster_rcnn", backbone=name)
+
+
 def test_weights_that_were_trained_without_epsilon():
     theirs, ours, x = FrozenBatchNorm2d(3), torch.nn.BatchNorm2d(3).eval(), torch.randn(2, 3, 4, 4)
     theirs.running_var.copy_(torch.tensor([1e-12, 1e-5, 2]))

@@ -53,13 +53,16 @@ class RegionClassifier(Fitted, Detector):
         maps = [self.backbone(some)[0] for some in pictures.split(_BATCH)]
         return F.normalize(F.adaptive_avg_pool2d(torch.cat(maps), 2).flatten(1)).half()
 
-    def fit_svms(self, features: Tensor, is_positive: Tensor, is_negative: Tensor) -> None:
+    def fit_svms(
+        self, features: Tensor, is_positive: Tensor, is_negative: Tensor, seed: int
+    ) -> None:
         """The flags are [N, classes]. A class with no example is never found."""
         self.svms = torch.zeros(features.shape[1] + 1, self.num_classes)
+        chance = torch.Generator().manual_seed(seed)
         self.svms[-1] = 2 * _svm.MARGIN
         for kind in is_positive.any(dim=0).nonzero()[:, 0].tolist():
             positives, pool = list(features[is_positive[:, kind]]), is_negative[:, kind]
-            scores, is_cached = torch.rand(len(features)), torch.zeros_like(pool)
+            scores, is_cached = torch.rand(len(features), generator=chance), torch.zeros_like(pool)
             for _ in range(_ROUNDS):  # The first negatives are random, and the later ones hard.
                 ranked = scores.where(pool, -torch.inf).argsort(descending=True, stable=True)
                 is_cached[ranked[: _svm.CACHE // _ROUNDS]] = True

@@ -119,7 +119,7 @@ class DPM(HogSvm):
             for example in examples:
                 photo, boxes = example["photo"], self.upright(example["boxes"])
                 levels = list(self.levels(photo))
-                cache = self.trimmed(cache + self.negatives(example, levels, at_random=False))
+                cache = self.trimmed(cache + self.negatives(example, levels))
                 if len(boxes):
                     twins = boxes[:, [2, 1, 0, 3]] * torch.tensor([-1, 1, -1, 1])
                     twins[:, ::2] += photo.shape[2]

@@ -102,11 +102,13 @@ class HogSvm(Fitted, Detector):
         cuts = cut_photo(photo, windows, (self.window[0] * CELL, self.window[1] * CELL))
         return [blocks(cut).flatten() for cut in torch.cat([cuts, cuts.flip(-1)])]
 
-    def negatives(self, example: Example, levels: Sequence[Level], at_random: bool) -> list[Tensor]:
-        """The features of a photo's hardest windows that are on no object."""
+    def negatives(
+        self, example: Example, levels: Sequence[Level], chance: torch.Generator | None = None
+    ) -> list[Tensor]:
+        """The features of a photo's hardest windows that are on no object, or of random ones."""
         objects, found = torch.cat([example["boxes"], example.get("crowds", torch.zeros(0, 4))]), []
         for level in levels:
-            scores = torch.rand_like(level.scores) if at_random else level.scores
+            scores = torch.rand(len(level.scores), generator=chance) if chance else level.scores
             hard = (scores > _svm.MARGIN).nonzero()[:, 0]
             hard = hard[(box_iou(level.boxes[hard], objects) < 0.2).all(dim=1)]
             hard = hard[pyops.nms(level.boxes[hard], scores[hard], 0.5, max_output=_HARD_EACH)]
@@ -121,7 +123,7 @@ class HogSvm(Fitted, Detector):
         return sorted(cache, key=lambda own: -float(_svm.apply(self.weights, own)))[: _svm.CACHE]
 
     def fit(self, examples: Sequence[Example], seed: int) -> None:
-        torch.manual_seed(seed)
+        chance = torch.Generator().manual_seed(seed)
         positives, aspects = [], []
         for example in examples:
             boxes = self.upright(example["boxes"])
@@ -135,7 +137,9 @@ class HogSvm(Fitted, Detector):
         for number in range(self.rounds + 1):
             for example in examples:
                 levels = list(self.levels(example["photo"]))
-                cache = self.trimmed(cache + self.negatives(example, levels, number == 0))
+                cache = self.trimmed(
+                    cache + self.negatives(example, levels, None if number else chance)
+                )
             self.weights = _svm.svm(positives, cache, self.cost)
 
     def _detect(self, photo: Tensor) -> Detections:

@@ -37,7 +37,6 @@ class RCNN(RegionClassifier):
 
     @torch.no_grad()
     def fit(self, examples: Sequence[Example], seed: int) -> None:
-        torch.manual_seed(seed)
         rows = []
         for example in examples:
             objects, labels = example["boxes"], example["labels"]
@@ -51,7 +50,7 @@ class RCNN(RegionClassifier):
                 (features, by_class(overlaps, labels, self.num_classes), near_labels, moves)
             )
         features, overlaps, labels, moves = map(torch.cat, zip(*rows, strict=True))
-        self.fit_svms(features, overlaps >= _POSITIVE, overlaps < _NEGATIVE)
+        self.fit_svms(features, overlaps >= _POSITIVE, overlaps < _NEGATIVE, seed)
         each = [labels == label for label in range(1, self.num_classes + 1)]
         self.regressors = torch.stack([_svm.ridge(features[own], moves[own], 1) for own in each])
 

@@ -124,7 +124,6 @@ class SDS(RegionClassifier):
 
     @torch.no_grad()
     def fit(self, examples: Sequence[Example], seed: int) -> None:
-        torch.manual_seed(seed)
         rows, lessons = [], []
         for example in examples:
             photo, labels = example["photo"], example["labels"]
@@ -140,7 +139,7 @@ class SDS(RegionClassifier):
             wanted = _cut(truth, near.boxes, _COARSE).flatten(1), _means(truth, near.superpixels)
             lessons.append(_Lesson(inputs, labels[closest] - 1, near, *wanted))
         features, overlaps = map(torch.cat, zip(*rows, strict=True))
-        self.fit_svms(features, overlaps >= _POSITIVE, overlaps < _NEGATIVE)
+        self.fit_svms(features, overlaps >= _POSITIVE, overlaps < _NEGATIVE, seed)
         self._fit_refinement(lessons)
 
     def _fit_refinement(self, lessons: list[_Lesson]) -> None:
