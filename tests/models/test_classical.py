@@ -228,6 +228,14 @@ def test_proposals_hold_a_square(name, make, tmp_path, capfd):
             models.create(name, model=tmp_path / "absent")
 
 
+def test_selective_search_for_quality_has_more_boxes():
+    photo = torch.rand(3, 8, 8).kron(torch.ones(1, 8, 8))
+    fast, fine = [
+        models.create("selective_search", quality=own).predict([photo])[0] for own in (False, True)
+    ]
+    assert len(fine["boxes"]) > len(fast["boxes"])
+
+
 def test_recall_against_the_number_of_proposals(tmp_path):
     rows = scores("selective_search", outlines(tmp_path))["classes"]
     recalls = [row["recall"] for row in rows]

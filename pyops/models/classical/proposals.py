@@ -55,12 +55,19 @@ class Proposer(Detector):
 
 
 class SelectiveSearch(Proposer):
-    """Uijlings et al. (2013), in its fast mode."""
+    """Uijlings et al. (2013). With `quality` it tries more colour spaces and finer starts."""
+
+    def __init__(self, size: int = 320, most: int = 1000, quality: bool = False) -> None:
+        super().__init__(size, most)
+        self.quality = quality
 
     def ranked(self, picture: np.ndarray) -> np.ndarray:
         search = contrib("ximgproc").segmentation.createSelectiveSearchSegmentation()
         search.setBaseImage(picture)
-        search.switchToSelectiveSearchFast()
+        if self.quality:
+            search.switchToSelectiveSearchQuality()
+        else:
+            search.switchToSelectiveSearchFast()
         ctypes.CDLL(None).srand(1)  # OpenCV shuffles the ranks with C's own generator.
         return search.process()
 
