@@ -22,6 +22,7 @@ class Opened(NamedTuple):
 def open_model(place: Path, context: typer.Context, prompts: "Prompts | None" = None) -> Opened:
     """A run or a checkpoint, or else a model by name, as the command's options want it."""
     from pyops.tasks import TASKS
+    from pyops.tasks.proposers import SEARCH
     from pyops.training import runs
 
     said, given, name = context.params, _options.given(context), str(place)
@@ -38,8 +39,10 @@ def open_model(place: Path, context: typer.Context, prompts: "Prompts | None" = 
         model, recipe = runs.load(place, **options)
         name, task = recipe.model, recipe.task
         _options.require_use(name, given)
-    if said["proposals"]:
-        task = dataclasses.replace(task, proposals=_options.proposer(said["proposals"]))
-    if said["depths"]:
-        task = dataclasses.replace(task, depths=str(said["depths"]))
+    # The training photos' own files could have these photos' names, and must not stand in.
+    for option in "proposals", "depths":
+        if said[option]:
+            task = dataclasses.replace(task, **{option: str(said[option])})
+        elif getattr(task, option, None) not in (None, SEARCH):
+            raise ValueError(f"{place} was trained with --{option}. Give those of these photos")
     return Opened(name, model.placed(device), task)

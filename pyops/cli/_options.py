@@ -86,16 +86,9 @@ def settings(pairs: list[str] | None) -> dict[str, Any]:
             raise ValueError(f"--set must be KEY=VALUE, got {pair!r}")
         try:
             found[key] = ast.literal_eval({"true": "True", "false": "False"}.get(text, text))
-        except (ValueError, SyntaxError):
+        except (ValueError, TypeError, SyntaxError):
             found[key] = text
     return found
-
-
-def proposer(proposals: str | None) -> str:
-    """What --proposals says, in a form that holds in any folder."""
-    from pyops.tasks.proposers import SEARCH
-
-    return SEARCH if proposals in (None, SEARCH) else str(Path(str(proposals)).absolute())
 
 
 def ignored(labels: list[str] | None) -> list[int] | None:

@@ -84,6 +84,7 @@ def train(
         from pyops.data.source import Source
         from pyops.tasks import TASKS
         from pyops.tasks.base import Hints
+        from pyops.tasks.proposers import SEARCH
         from pyops.training import runs, trainer
         from pyops.training.recipe import Recipe
 
@@ -109,7 +110,9 @@ def train(
             source = Source(str(images.absolute()), str(labels.absolute()), items)
             names = [name.strip() for name in class_names.split(",")] if class_names else []
             augment &= not issubclass(model_class, Fitted)
-            proposer = _options.proposer(proposals) if model_class.takes_proposals else None
+            proposer = SEARCH if model_class.takes_proposals else None
+            if proposals and proposals != SEARCH:
+                proposer = str(Path(proposals).absolute())
             maps = str(depths.absolute()) if depths else None
             hints = Hints(names, _options.ignored(ignore_label), augment, proposer, maps)
             task = kind.survey(source, crop or kind.usual_crop, hints, _options.track)

@@ -102,4 +102,4 @@ def load(path: Path | str) -> Model:
     return import_module("pyops.training.runs").load(path)[0]
 
 
-__all__ = ["Model", "available", "create", "load"]
+__all__ = ["Model", "available", "create", "load", "ready"]

@@ -156,17 +156,17 @@ def frames(folder, places):
 def test_linemod(tmp_path):
     data = frames(tmp_path, [(20, 30), (133, 51), (0, 0), (189, 70)])
     assert "give --depths" in failing("train", "linemod", *data)
-    run = fitted(
-        tmp_path / "runs", "linemod", [*data, "--items=:1"], "--depths", tmp_path / "*.depth.png"
-    )
-    found = scores(run, [*data, "--items=1:"])
+    depths = "--depths", tmp_path / "*.depth.png"
+    run = fitted(tmp_path / "runs", "linemod", [*data, "--items=:1"], *depths)
+    assert "was trained with --depths" in failing("eval", run, *data)
+    found = scores(run, [*data, "--items=1:"], *depths)
     assert found["scores"]["worst_error"] < 5 < 30 < found["baseline_scores"]["median_error"]
-    _, records = predicted(run, tmp_path / "runs/out", tmp_path, "--min-score=0.9")
+    _, records = predicted(run, tmp_path / "runs/out", tmp_path, "--min-score=0.9", *depths)
     assert [record["file_name"][-11:] for record in records] == [f"{n}.color.png" for n in range(4)]
     found = models.load(run).predict(ODD, [own[0] for own in ODD])
     assert [len(own["boxes"]) for own in found] == [0] * 4
     (tmp_path / "2.depth.png").unlink()
-    assert "2.color.png has no map" in failing("eval", run, *data)
+    assert "2.color.png has no map" in failing("eval", run, *data, *depths)
 
 
 def forest(path):
@@ -250,13 +250,17 @@ def test_region_classifiers(model, score, step, tmp_path):
     data = outlines(tmp_path)
     results, _ = predicted("selective_search", tmp_path / "boxes", tmp_path / "photos")
     options = [f"--set={key}={own}" for key, own in (TINY | {"side": 64, "most": 40}).items()]
-    run = fitted(
-        tmp_path, model, [*data, "--items=:5"], *options, "--proposals", results / "results.json"
-    )
-    found = scores(run, [*data, "--items=5:"])
+    listed, unseen = f"--proposals={results / 'results.json'}", [*data, "--items=5:"]
+    run = fitted(tmp_path, model, [*data, "--items=:5"], *options, listed)
+    found = scores(run, unseen, listed)
     assert found["scores"][score] > 0.9 > found["baseline_scores"][score]
-    assert scores(run, [*data, "--items=5:"], "--proposals=selective_search") == found
-    assert scores(run, [*data, "--items=5:"], f"--set={step}=false")["scores"][score] > 0.9
+    assert scores(run, unseen, "--proposals=selective_search") == found
+    assert scores(run, unseen, listed, f"--set={step}=false")["scores"][score] > 0.9
+    assert "was trained with --proposals" in failing("eval", run, *unseen)
+    own, photo, boxes = models.load(run), torch.rand(3, 64, 64), torch.tensor([[0.0, 0, 30, 30]])
+    assert own.describe(own.warped(photo, boxes)).equal(
+        own.train().describe(own.warped(photo, boxes))
+    )
     given = [torch.tensor([[0.0, 0, 1, 1]])[:count] for count in (1, 0, 1, 0)]
     assert [len(own["boxes"]) for own in models.load(run).predict(ODD, given)][1::2] == [0, 0]
 

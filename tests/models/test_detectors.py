@@ -47,12 +47,12 @@ def proposals(folder):
 )
 def test_box_detectors(model, options, tmp_path):
     data = outlines(tmp_path)
-    options = [*options, proposals(tmp_path)] if model == "fast_rcnn" else options
-    run = trained(tmp_path, model, data, *FAST, *options, steps=80)
-    found = scores(run, data)
+    given = [proposals(tmp_path)] if model == "fast_rcnn" else []
+    run = trained(tmp_path, model, data, *FAST, *options, *given, steps=80)
+    found = scores(run, data, *given)
     assert found["scores"]["box_ap50"] > 0.8 > 0.4 > found["baseline_scores"]["box_ap50"]
 
-    everything = tmp_path / "photos", "--ids", data[3], "--min-score=0"
+    everything = tmp_path / "photos", "--ids", data[3], "--min-score=0", *given
     results, records = predicted(run, tmp_path / "out", *everything)
     assert {(r["category_id"], r["name"]) for r in records} == {(0, "[red]"), (7, "$\\green$")}
     files = "--gt", data[3], "--results", results / "results.json"

@@ -50,7 +50,7 @@ class RegionClassifier(Fitted, Detector):
 
     def describe(self, pictures: Tensor) -> Tensor:
         """Unit vectors that keep the four quarters apart, which placing a box or a mask needs."""
-        maps = [self.backbone(some)[0] for some in pictures.split(_BATCH)]
+        maps = [self.backbone.eval()(some)[0] for some in pictures.split(_BATCH)]
         return F.normalize(F.adaptive_avg_pool2d(torch.cat(maps), 2).flatten(1)).half()
 
     def fit_svms(
