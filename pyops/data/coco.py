@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -99,7 +99,7 @@ class CocoFile:
         return CocoFile(self.path, entries, {key: self.categories[key] for key in categories})
 
 
-def name_of(category: Record) -> str:
+def name_of(category: Mapping[str, Any]) -> str:
     return str(category.get("name", category["id"]))
 
 

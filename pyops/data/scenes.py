@@ -51,7 +51,3 @@ class PanopticScene(Scene):
         if ids.shape != self.entry.size:
             raise ValueError(f"{path} must have the size of {self.photo}")
         return ids
-
-    def masks(self, annotations: Sequence[Record]) -> Iterator[Tensor]:
-        ids = self.ids()
-        return (ids == annotation["id"] for annotation in annotations)

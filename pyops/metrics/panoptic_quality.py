@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
+from pyops.data.coco import name_of
 from pyops.ops._arguments import describe
 from pyops.ops.confusion_matrix import confusion_matrix
 
@@ -98,7 +99,7 @@ class PanopticQuality(Metric):
     def rows(scores: dict[str, Tensor], categories: Segments) -> list[dict[str, Any]]:
         """From `compute()`: the id, name, PQ, SQ and RQ of each of its categories that occurs."""
         return [
-            {"id": own["id"], "name": str(own.get("name", own["id"]))}
+            {"id": own["id"], "name": name_of(own)}
             | {name: float(scores[f"{name}_each"][place]) for name in ("pq", "sq", "rq")}
             for place, own in enumerate(categories)
             if scores["rq_each"][place] >= 0

@@ -139,5 +139,9 @@ def device_of(model: torch.nn.Module) -> torch.device:
     return next(itertools.chain(model.parameters(), model.buffers(), [torch.empty(0)])).device
 
 
+def first_few(names: Sequence[str]) -> str:
+    return ", ".join(names[:20]) + ", ..." * (len(names) > 20)
+
+
 def rows_of(columns: dict[str, list[Any]]) -> list[dict[str, Any]]:
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]

@@ -19,7 +19,7 @@ from pyops.data.scenes import Scene
 from pyops.data.source import Source
 from pyops.models.base import Detections, Example
 from pyops.tasks import drawing
-from pyops.tasks.base import Hints, Prediction, Prompts, Report, Task, Track, device_of
+from pyops.tasks.base import Hints, Prediction, Prompts, Report, Task, Track, device_of, first_few
 from pyops.tasks.proposers import SEARCH, proposals_on
 
 _WHOLE = [0.0, 0.0, 1.0, 1.0]
@@ -81,8 +81,7 @@ class Detection(Task):
         return {}
 
     def describe(self) -> str:
-        names = ", ".join(self.names[:20]) + ", ..." * (len(self.names) > 20)
-        return f"the categories {names}"
+        return f"the categories {first_few(self.names)}"
 
     def model_options(self) -> dict[str, Any]:
         return {"num_classes": len(self.categories), "size": self.crop}

@@ -18,7 +18,17 @@ from pyops.data.source import Source
 from pyops.metrics import MeanIoU, Scores
 from pyops.models.base import IGNORED, STRIDE, Example, Segmenter
 from pyops.tasks import drawing
-from pyops.tasks.base import Hints, Prediction, Prompts, Report, Task, Track, device_of, rows_of
+from pyops.tasks.base import (
+    Hints,
+    Prediction,
+    Prompts,
+    Report,
+    Task,
+    Track,
+    device_of,
+    first_few,
+    rows_of,
+)
 
 # A photo is scaled down to the training photos' longest side, and to at most this many crops.
 _MOST_CROPS = 4
@@ -80,7 +90,7 @@ class Segmentation(Task):
         )
 
     def describe(self) -> str:
-        names = ", ".join(self.names[:20]) + ", ..." * (len(self.names) > 20)
+        names = first_few(self.names)
         return f"{len(self.names)} classes ({names}); ignoring {self.ignored or 'nothing'}"
 
     def model_options(self) -> dict[str, Any]:

@@ -6,13 +6,12 @@ import cv2
 import numpy as np
 from torch import Tensor
 
-from pyops.data.crops import resized, scaled
+from pyops.data.crops import View
 
 
 def reduced(photo: Tensor, longest: int) -> Tensor:
     """On the CPU, and scaled down if it is larger than `longest`."""
-    size = photo.shape[1:]
-    return resized(photo.cpu().float(), scaled(size, min(longest, max(size))))[0]
+    return View.whole(photo.shape[1:], longest).photo(photo.cpu().float())
 
 
 def bgr(photo: Tensor) -> np.ndarray:
