@@ -1,6 +1,7 @@
 // RoIAlign forward on the CPU. Channels go on the vector lanes: a channels-last map is read in
 // place, and any other is first repacked a block of channels at a time. Masks and other maps with
 // one channel have the pixels of a row on the lanes instead.
+#include "roi_align/cpu_few_samples.h"
 #include "roi_align/cpu_plan.h"
 
 namespace pyops::roi_align {
@@ -210,6 +211,7 @@ void pool(const Problem& problem, Context& context) {
 }  // namespace
 
 void forward(const Problem& problem, Context& context) {
+  if (has_few_samples(problem)) return pool_few_samples(problem, context);
   dispatch_forward(problem, [&]<class In, class Out>() { pool<In, Out>(problem, context); });
 }
 

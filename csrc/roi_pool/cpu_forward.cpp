@@ -1,5 +1,6 @@
 // RoIPool forward on the CPU. The part of a map that some boxes cover is copied into blocks of
 // channels, which go on the vector lanes.
+#include <array>
 #include <bit>
 
 #include "common/cpu/vector_math.h"
@@ -12,6 +13,11 @@ namespace {
 template <int N, class S>
 struct Packed {
   using A = Acc<S>;
+  // A pixel's channels are kParts vectors of kStep.
+  static constexpr int kStep = Block<A, N>::kStep, kParts = Block<A, N>::kParts;
+  using V = Values<A, kStep>;
+  using I = Places<A, kStep>;
+  using Maxima = std::array<Maximum<V, I>, kParts>;
 
   const S* data;
   int top, left;
@@ -22,76 +28,88 @@ struct Packed {
     return data + N * ((y - top) * pitch + (x - left));
   }
 
-  // The maximum of a bin that is not empty.
+  static PYOPS_INLINE Maxima all(A value) {
+    Maxima maxima;
+    maxima.fill({splat<V>(value), I{} - 1});
+    return maxima;
+  }
+
+  // The maxima of a bin that is not empty.
   template <bool kSources>
-  PYOPS_INLINE Maximum<Values<A, N>, Places<A, N>> largest(Range down, Range across) const {
-    using V = Values<A, N>;
-    using I = Places<A, N>;
+  PYOPS_INLINE Maxima largest(Range down, Range across) const {
     if constexpr (N == 1) {
-      if (down.size() * across.size() > 6) return largest_by_vectors<kSources>(down, across);
+      if (down.size() * across.size() > 6) return {largest_by_vectors<kSources>(down, across)};
     }
-    Maximum<V, I> maximum{splat<V>(-kInfinity<A>), I{} - 1};
+    Maxima maxima = all(-kInfinity<A>);
     for (int y = down.begin; y < down.end; ++y) {
       const S* pixel = at(y, across.begin);
       I place = I{} + (y * width + across.begin);
-      for (int x = 0; x < across.size(); ++x, place += 1)
-        maximum.offer(Block<A, N>::read(pixel + x * N).part[0], place);
+      for (int x = 0; x < across.size(); ++x, place += 1) {
+        const auto block = Block<A, N>::read(pixel + x * N);
+        PYOPS_UNROLL
+        for (int part = 0; part < kParts; ++part) maxima[part].offer(block.part[part], place);
+      }
     }
-    return maximum;
+    return maxima;
   }
 
   // One channel has its columns on the lanes.
   template <bool kSources>
   PYOPS_INLINE Maximum<A, int> largest_by_vectors(Range down, Range across) const {
     constexpr int L = kLanes<A>;
-    using I = Places<A, L>;
-    Maximum<Vec<A>, I> each{broadcast(-kInfinity<A>), I{} - 1};
-    const I lanes = __builtin_convertvector(lane_numbers<A>(), I);
+    using Lanes = Places<A, L>;
+    Maximum<Vec<A>, Lanes> each{broadcast(-kInfinity<A>), Lanes{} - 1};
+    const Lanes lanes = __builtin_convertvector(lane_numbers<A>(), Lanes);
     for (int y = down.begin; y < down.end; ++y) {
       for (int x = across.begin; x < across.end; x += L) {
         each.offer(load_up_to(at(y, x), across.end - x, -kInfinity<A>), lanes + (y * width + x));
       }
     }
     if (!kSources) return {lane_max(each.value), 0};
-    const I equals = each.value == lane_max(each.value) ? each.source : I{} + kMaxSource;
-    const int source = int(reduce(equals, [](I a, I b) { return a < b ? a : b; }));
+    const Lanes equals = each.value == lane_max(each.value) ? each.source : Lanes{} + kMaxSource;
+    const int source = int(reduce(equals, [](Lanes a, Lanes b) { return a < b ? a : b; }));
     return {each.value[std::countr_zero(lane_bits(equals == source))], source};
   }
 
   static constexpr int kMaxSource = std::numeric_limits<int>::max();
 };
 
-// Pools one box into values[bin][N], and perhaps its sources.
+// Pools one box into values[bin][N], and perhaps its sources. Those of each part are
+// [bin][channels], and `part_stride` apart.
 template <bool kSources, int N, class S, class A = Acc<S>>
-PYOPS_FLATTEN void pool_box(const Packed<N, S> packed, const Region<A> region, Range* columns,
-                            A* values, int* sources, int channels) {
-  using V = Values<A, N>;
-  using I = Places<A, N>;
+PYOPS_FLATTEN void pool_box(const Packed<N, S> packed, const Region<A> region, const Range* columns,
+                            A* values, int* sources, int channels, int64_t part_stride) {
+  constexpr int kStep = Packed<N, S>::kStep, kParts = Packed<N, S>::kParts;
   const int64_t bins = region.x.bins;
-  list_columns(region, columns);
   Range above{-1, -1};
   for (int i = 0; i < region.y.bins;
        ++i, values += bins * N, sources += kSources * bins * channels) {
     const Range rows = region.y[i];
     if (std::exchange(above, rows) == rows) {  // A box with fewer pixels than bins.
       std::copy_n(values - bins * N, bins * N, values);
-      if (kSources) std::copy_n(sources - bins * channels, bins * channels, sources);
+      for (int part = 0; part < kParts && kSources; ++part) {
+        int* const own = sources + part * part_stride;
+        std::copy_n(own - bins * channels, bins * channels, own);
+      }
       continue;
     }
     for (int j = 0; j < bins; ++j) {
-      const auto maximum = rows.empty() || columns[j].empty()
-                               ? Maximum<V, I>{splat<V>(region.initial(rows, columns[j])), I{} - 1}
-                               : packed.template largest<kSources>(rows, columns[j]);
-      store_bits(values + int64_t(j) * N, maximum.value);
-      if (!kSources) continue;
-      int* const own = sources + int64_t(j) * channels;
-      if constexpr (N == 1) {
-        *own = maximum.source;
-      } else {
-        const auto narrow = __builtin_convertvector(maximum.source, Vec<int, N>);
-        // What spills over lands on later bins of the row.
-        (bins - j) * channels >= N ? store_bits(own, narrow)
-                                   : void(memcpy(own, &narrow, channels * sizeof(int)));
+      const auto maxima = rows.empty() || columns[j].empty()
+                              ? packed.all(region.initial(rows, columns[j]))
+                              : packed.template largest<kSources>(rows, columns[j]);
+      PYOPS_UNROLL
+      for (int part = 0; part < kParts; ++part) {
+        store_bits(values + int64_t(j) * N + part * kStep, maxima[part].value);
+        if (!kSources) continue;
+        int* const own = sources + part * part_stride + int64_t(j) * channels;
+        if constexpr (N == 1) {
+          *own = maxima[part].source;
+        } else {
+          const auto narrow = __builtin_convertvector(maxima[part].source, Vec<int, kStep>);
+          // What spills over lands on later bins of the row.
+          (bins - j) * channels >= kStep ? store_bits(own, narrow)
+                                         : void(memcpy(own, &narrow, channels * sizeof(int)));
+        }
       }
     }
   }
@@ -147,10 +165,15 @@ void pool(const Problem& problem, Context& context) {
     } else if (group.area() > 0) {
       source = {map.at<T>(group.image), 0, 0, map.stride[2], int(map.size[3])};
     }
+    const int per_part = std::min(channels, Packed<N, S>::kStep);
+    const int64_t part_stride = per_part * pooled.size[0] * problem.bins();
     for (const int k : group.boxes) {
+      const Region<A>& region = plan.regions[k];
+      for (int j = 0; j < region.x.bins; ++j) columns[worker][j] = region.x[j];
       const auto pool_one = problem.sources ? pool_box<true, N, S> : pool_box<false, N, S>;
-      pool_one(source, plan.regions[k], columns[worker], values[worker],
-               problem.sources ? sources_of(problem, k, first, channels) : nullptr, channels);
+      pool_one(source, region, columns[worker], values[worker],
+               problem.sources ? sources_of(problem, k, first, per_part) : nullptr, per_part,
+               part_stride);
       unpack<N>(values[worker], strip_of<N, T>(pooled, k, first, 0, 0, problem.bins()));
     }
   });
@@ -162,6 +185,9 @@ void forward(const Problem& problem, Context& context) {
   dispatch_float(problem.map.dtype, [&]<class T>() {
     if (problem.map.size[1] == 1 && problem.map.stride[3] == 1)
       return pool<1, T, true>(problem, context);
+    // Several vectors of channels share the cost of a bin's short loops, and overlap their waits.
+    constexpr int kWideBlock = 2 * kLanes<Acc<T>>;
+    if (problem.map.size[1] % kWideBlock == 0) return pool<kWideBlock, T>(problem, context);
     dispatch_block<kLanes<Acc<T>>>(problem.map.size[1],
                                    [&]<int N>() { pool<N, T>(problem, context); });
   });

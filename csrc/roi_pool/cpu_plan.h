@@ -18,12 +18,6 @@ using Values = std::conditional_t<N == 1, A, Vec<A, N>>;
 template <class A, int N>
 using Places = std::conditional_t<N == 1, int, Integers<A, N>>;
 
-// Each bin's columns, worked out once for all rows.
-template <class A>
-void list_columns(const Region<A>& region, Range* columns) {
-  for (int j = 0; j < region.x.bins; ++j) columns[j] = region.x[j];
-}
-
 // Sources are [block of channels][box][bin][channel], so that each task's are one run.
 inline int* sources_of(const Problem& problem, int64_t box, int64_t first, int channels) {
   return problem.sources + (first * problem.pooled.size[0] + box * channels) * problem.bins();

@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <functional>
+#include <vector>
 
 #include "common/context.h"
 
@@ -27,14 +28,24 @@ class Tasks {
 
   int workers() const { return workers_; }
 
-  // Calls f(task, worker) for every task.
+  // Calls f(task, worker) for every task. A worker starts on its own share of them and then helps
+  // with the others'. Workers thus write far apart, and seldom wait to fault in the same huge page.
   template <class F>
   void run(F f) const {
-    std::atomic<int64_t> next = 0;
+    struct alignas(64) Counter {
+      std::atomic<int64_t> taken = 0;
+    };
+    std::vector<Counter> counters(workers_);
     run_workers(workers_, [&](int worker) {
-      for (int64_t begin; (begin = next.fetch_add(run_, std::memory_order_relaxed)) < count_;) {
-        const int64_t end = std::min(begin + run_, count_);
-        for (int64_t task = begin; task < end; ++task) f(task, worker);
+      for (int step = 0; step < workers_; ++step) {
+        const int share = (worker + step) % workers_;
+        const int64_t first = count_ * share / workers_, last = count_ * (share + 1) / workers_;
+        std::atomic<int64_t>& taken = counters[share].taken;
+        for (int64_t begin;
+             (begin = first + taken.fetch_add(run_, std::memory_order_relaxed)) < last;) {
+          const int64_t end = std::min(begin + run_, last);
+          for (int64_t task = begin; task < end; ++task) f(task, worker);
+        }
       }
     });
   }

@@ -36,6 +36,29 @@ class Sweep {
     });
   }
 
+  // The same, for logits that are known to be resized.
+  template <class Visit>
+  void run_resized(Context& context, Visit visit) const {
+    const Columns<A>* columns = Columns<A>::of(logits_, context);
+    const PerWorker<A> memory(context, tasks_, RowPair<T>::size(logits_));
+    std::vector<RowPair<T>> pairs;
+    for (int worker = 0; worker < tasks_.workers(); ++worker) {
+      pairs.emplace_back(logits_, memory[worker]);
+    }
+    const ResizeAxis<A> down = logits_.down<A>();
+    tasks_.run([&](int64_t task, int worker) {
+      const int64_t n = task / parts_ / down.cells, part = task % parts_;
+      const int cell = int(task / parts_ % down.cells);
+      const Range band = down.band(cell);
+      const Range rows{int(band.begin + band.size() * part / parts_),
+                       int(band.begin + band.size() * (part + 1) / parts_)};
+      for_each_tile<A>(logits_, n, rows, [&](const Tile<A>& tile) {
+        pairs[worker].move_to(n, cell);
+        visit(task, worker, tile, [&](auto f) { read_resized(pairs[worker], columns, tile, f); });
+      });
+    });
+  }
+
  private:
   template <class F>
   PYOPS_INLINE void read_flat(const Tile<A>& tile, F f) const {
@@ -78,28 +101,6 @@ class Sweep {
         }
       });
     }
-  }
-
-  template <class Visit>
-  void run_resized(Context& context, Visit visit) const {
-    const Columns<A>* columns = Columns<A>::of(logits_, context);
-    const PerWorker<A> memory(context, tasks_, RowPair<T>::size(logits_));
-    std::vector<RowPair<T>> pairs;
-    for (int worker = 0; worker < tasks_.workers(); ++worker) {
-      pairs.emplace_back(logits_, memory[worker]);
-    }
-    const ResizeAxis<A> down = logits_.down<A>();
-    tasks_.run([&](int64_t task, int worker) {
-      const int64_t n = task / parts_ / down.cells, part = task % parts_;
-      const int cell = int(task / parts_ % down.cells);
-      const Range band = down.band(cell);
-      const Range rows{int(band.begin + band.size() * part / parts_),
-                       int(band.begin + band.size() * (part + 1) / parts_)};
-      for_each_tile<A>(logits_, n, rows, [&](const Tile<A>& tile) {
-        pairs[worker].move_to(n, cell);
-        visit(task, worker, tile, [&](auto f) { read_resized(pairs[worker], columns, tile, f); });
-      });
-    });
   }
 
   const Logits& logits_;
