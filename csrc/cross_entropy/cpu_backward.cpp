@@ -1,5 +1,5 @@
 // The loss's gradient on the CPU. With forward's statistics each logit needs no other.
-#include "cross_entropy/cpu_pixels.h"
+#include "cross_entropy/cpu_gradient.h"
 
 namespace pyops::cross_entropy {
 namespace {
@@ -7,74 +7,6 @@ namespace {
 using namespace cpu;
 
 constexpr double kCostPerLogit = 0.3;
-constexpr int kClassesAhead = 2;
-constexpr int kStreamedBytes = 32 << 20;
-
-// For many adjacent classes, which then go on the lanes.
-template <class T, class A>
-PYOPS_FLATTEN void write_pixels(const Problem& problem, const Tile<A>& tile) {
-  constexpr int L = kLanes<A>;
-  const View &logits = problem.logits.values, &result = problem.gradient;
-  const Weighting<A> options(problem);
-  Gradient<Vec<A>> gradients[kTileVectors<A>];
-  read_gradients(problem, tile, gradients);
-  const int classes = problem.logits.classes();
-  for (int i = 0; i < tile.columns; ++i) {
-    const Gradient<Vec<A>>& all = gradients[i / L];
-    const auto own = [&](const Vec<A>& values) { return broadcast(values[i % L]); };
-    const Gradient<Vec<A>> gradient{own(all.label), own(all.largest), own(all.of_exp),
-                                    own(all.of_target), own(all.of_weight)};
-    const T* source = logits.at<T>(tile.n, 0, 0, tile.x + i);
-    T* target = result.at<T>(tile.n, 0, 0, tile.x + i);
-    Vec<A> numbers = lane_numbers<A>();
-    for (int c = 0; c < classes; c += L, numbers += L) {
-      const auto weights = [&] { return weights_from(c, classes, options); };
-      store_up_to(target + c, classes - c,
-                  gradient.at(numbers, weights, load_up_to(source + c, classes - c), options));
-    }
-  }
-}
-
-template <class T, class A>
-PYOPS_FLATTEN void write_tile(const Problem& problem, const Tile<A>& tile) {
-  const View &logits = problem.logits.values, &result = problem.gradient;
-  const Weighting<A> options(problem);
-  Gradient<Vec<A>> gradients[kTileVectors<A>];
-  read_gradients(problem, tile, gradients);
-
-  const int whole = logits.stride[3] == 1 && result.stride[3] == 1 ? tile.columns / kLanes<A> : 0;
-  const int classes = problem.logits.classes();
-  const int64_t pixels = problem.logits.pixels();
-  Prefetcher next = tile.next_labels(problem.target.values);
-  const A* const statistics =  // The next tile's.
-      static_cast<const A*>(problem.statistics) +
-      problem.logits.flat(tile.n, 0, tile.x + tile.columns);
-  const bool streams = pixels * classes >= kStreamedBytes / int(sizeof(T));
-  for (int c = 0; c < classes && whole > 0; ++c) {
-    const T* source = logits.at<T>(tile.n, c, 0, tile.x);
-    T* target = result.at<T>(tile.n, c, 0, tile.x);
-    const int later = (c + kClassesAhead) % classes;
-    const int64_t ahead = (later - c) * logits.stride[1] + (later <= c ? tile.columns : 0);
-    for (int v = 0; v < whole; ++v, source += kLanes<A>, target += kLanes<A>) {
-      prefetch(source, ahead);
-      next.step();
-      if (c == 1) {
-        prefetch(statistics, v * kLanes<A>);
-        prefetch(statistics, v * kLanes<A> + pixels);
-      }
-      const Vec<A> value = gradients[v].at(c, load(source), options);
-      streams ? stream(target, value) : store(target, value);
-    }
-  }
-  if (streams) finish_streams();
-  for_each_transposed<T>(logits, result, tile, whole, [&](int v, Range run, A* values, int step) {
-    const Gradient<Vec<A>> gradient = gradients[v];
-    for (int i = 0; i < run.size(); ++i) {
-      A* value = values + i * step;
-      store(value, gradient.at(run.begin + i, load(value), options));
-    }
-  });
-}
 
 // A row of the gradient is summed as [block of classes][cell][kBlock], with one spare cell.
 int64_t block_size(const Logits& logits) { return (logits.values.size[3] + 1) * kBlock; }
@@ -171,13 +103,12 @@ double cost(const Logits& logits) {
 
 void backward(const Problem& problem, Context&) {
   dispatch_float(problem.gradient.dtype, [&]<class T>() {
-    const FlatTiles<Acc<T>> tiles(problem.gradient);
-    const bool along_classes = problem.logits.classes() >= kLanes<Acc<T>> * 3 / 4 &&
-                               problem.logits.values.stride[1] == 1 &&
-                               problem.gradient.stride[1] == 1;
-    // Long runs keep threads from faulting in the same pages.
-    Tasks(tiles.count(), cost(problem.logits), 512).run([&](int64_t task, int) {
-      along_classes ? write_pixels<T>(problem, tiles[task]) : write_tile<T>(problem, tiles[task]);
+    using A = Acc<T>;
+    const FlatTiles<A> tiles(problem.gradient);
+    Tasks(tiles.count(), cost(problem.logits), kTilesPerRun).run([&](int64_t task, int) {
+      Gradient<Vec<A>> gradients[kTileVectors<A>];
+      const A factor = read_gradients(problem, tiles[task], gradients);
+      write_gradient<T>(problem, tiles[task], gradients, factor);
     });
   });
 }

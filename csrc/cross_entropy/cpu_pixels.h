@@ -13,6 +13,13 @@ PYOPS_INLINE cpu::Vec<A> weights_from(int first, int classes, const Weighting<A>
   return cpu::lane_numbers<A>() < A(classes - first) ? cpu::broadcast(A(1)) : cpu::Vec<A>{};
 }
 
+// Whether a gradient is too large to stay in the caches, and so is better written past them.
+template <class T>
+bool is_streamed(const Logits& logits) {
+  constexpr int64_t kStreamedBytes = 32 << 20;
+  return logits.pixels() * logits.classes() >= kStreamedBytes / int64_t(sizeof(T));
+}
+
 template <class A>
 class Targets {
   using V = cpu::Vec<A>;
@@ -42,6 +49,13 @@ class Targets {
             has_pixel_weights_ ? cpu::load(pixel_weights_ + i) : splat<V>(A(1))};
   }
 
+  // The tile's part of the mean's denominator.
+  PYOPS_INLINE A shares(const cpu::Tile<A>& tile) const {
+    V sums{};
+    for (int v = 0; v < tile.vectors(); ++v) sums += (*this)[v].share();
+    return cpu::lane_sum(sums);
+  }
+
   alignas(64) int labels[cpu::kTilePixels];
 
  private:
@@ -49,15 +63,27 @@ class Targets {
   bool has_class_weights_, has_pixel_weights_;
 };
 
+// The gradient of a reduced loss for an upstream gradient of 1. The totals must be there.
+template <class V, class A = typename Math<V>::Scalar>
+PYOPS_INLINE Gradient<V> unit_gradient(const Problem& problem, const Target<V>& target,
+                                       const Softmax<V>& softmax) {
+  return Gradient<V>::of(target, splat<V>(A(1)), softmax.largest, softmax.sum,
+                         Weighting<A>(problem), Scaling<A>(*problem.totals));
+}
+
+// Returns a factor that every logit's gradient still lacks. A finite upstream gradient of a reduced
+// full-size loss comes last like this, so that scaling what forward wrote gives the same bits.
 template <class A>
-void read_gradients(const Problem& problem, const cpu::Tile<A>& tile, Gradient<cpu::Vec<A>>* out) {
+A read_gradients(const Problem& problem, const cpu::Tile<A>& tile, Gradient<cpu::Vec<A>>* out) {
   const Targets<A> targets(problem, tile, nullptr);
   const Weighting<A> options(problem);
   const Scaling<A> scaling(*problem.totals);
   const A* largest = static_cast<const A*>(problem.statistics);
   const A* sum = largest + problem.logits.pixels();
   const bool reduced = problem.reduction != Reduction::kNone;
-  const auto shared = cpu::broadcast(reduced ? problem.upstream.read<A>(0) : A(0));
+  const A scalar = reduced ? problem.upstream.read<A>(0) : A(1);
+  const bool comes_last = !problem.logits.resized && is_finite(scalar);
+  const auto shared = cpu::broadcast(comes_last ? A(1) : scalar);
   alignas(64) A upstream[cpu::kTilePixels];
   if (!reduced) tile.read(problem.upstream, upstream);
   tile.for_each_vector([&](int v, int64_t y, int64_t x, int count) {
@@ -67,6 +93,7 @@ void read_gradients(const Problem& problem, const cpu::Tile<A>& tile, Gradient<c
                                        cpu::load_up_to(largest + pixel, count, A(0)),
                                        cpu::load_up_to(sum + pixel, count, A(1)), options, scaling);
   });
+  return comes_last ? scalar : A(1);
 }
 
 }  // namespace pyops::cross_entropy

@@ -84,6 +84,9 @@ __global__ void __launch_bounds__(kFinishThreads)
 
 }  // namespace
 
+// The host could not see that the upstream gradient is 1 without waiting for the device.
+const bool kForwardWritesGradient = false;
+
 void forward(const Problem& problem, Context& context) {
   dispatch_pixels(problem.logits, [&]<class Pixels>() {
     const int blocks = int(std::min<int64_t>(Pixels::tasks(problem.logits), kMaxBlocks));

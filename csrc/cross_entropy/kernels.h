@@ -30,8 +30,13 @@ struct Problem {
   void* loss;  // Forward: one value, or without a reduction one for each pixel.
 
   View upstream;  // Backward: the loss's gradient for each pixel, at stride 0 if it is reduced.
-  View gradient;  // Backward: contiguous or channels-last.
+  // Contiguous or channels-last. If forward is given it, it writes the gradient for an upstream
+  // gradient of 1.
+  View gradient;
 };
+
+// Whether forward can write the gradient of a reduced loss from logits that are not resized.
+extern const bool kForwardWritesGradient;
 
 void forward(const Problem& problem, Context& context);
 void backward(const Problem& problem, Context& context);

@@ -148,9 +148,16 @@ struct Gradient {
   // For a class in each lane. weight() gives their weights.
   template <class Weight>
   PYOPS_INLINE V at(V c, Weight weight, V logit, const Weighting<A>& options) const {
+    return from_exponential(c, weight, Math<V>::exp(logit - largest), options);
+  }
+
+  // The same, given exp(logit - largest).
+  template <class Weight>
+  PYOPS_INLINE V from_exponential(V c, Weight weight, V exponential,
+                                  const Weighting<A>& options) const {
     V pull = label == c ? of_target : V{};
     if (options.spread != 0) pull = Math<V>::multiply_add(weight(), of_weight, pull);
-    const V value = Math<V>::multiply_add(of_exp, Math<V>::exp(logit - largest), -pull);
+    const V value = Math<V>::multiply_add(of_exp, exponential, -pull);
     return label == kIgnored ? V{} : value;
   }
 };

@@ -45,26 +45,40 @@ Shape loss_shape(const Problem& problem, const PixelGrid& grid) {
   return problem.reduction == Reduction::kNone ? grid.shape() : Shape{};
 }
 
-std::tuple<Tensor, Tensor, Tensor> loss(const Tensor& input, const Tensor& target,
-                                        std::optional<Tensor> weight,
-                                        std::optional<Tensor> pixel_weight, int64_t ignore_index,
-                                        const std::string& reduction, double smoothing,
-                                        std::optional<bool> align_corners, bool for_backward) {
+// The loss, what backward needs, and the gradient for an upstream gradient of 1. That is empty
+// unless `gradient_channels_last` asks for it and the kernel can write it on the way. It then
+// takes the place of the statistics.
+std::tuple<Tensor, Tensor, Tensor, Tensor> loss(const Tensor& input, const Tensor& target,
+                                                std::optional<Tensor> weight,
+                                                std::optional<Tensor> pixel_weight,
+                                                int64_t ignore_index, const std::string& reduction,
+                                                double smoothing, std::optional<bool> align_corners,
+                                                std::optional<bool> gradient_channels_last,
+                                                bool for_backward) {
   Call call(align_corners ? "upsample_cross_entropy" : "cross_entropy", input);
   PixelGrid grid(call, "target", shape_of(target));
   Problem problem = describe(
       call, grid,
       {input, target, weight, pixel_weight, ignore_index, reduction, smoothing, align_corners});
 
+  const bool with_gradient = kForwardWritesGradient && gradient_channels_last && for_backward &&
+                             problem.reduction != Reduction::kNone && !problem.logits.resized;
+  const bool with_statistics = for_backward && !with_gradient;
   const DType dtype = acc_dtype(problem.logits.values.dtype);
   const auto loss = call.empty(loss_shape(problem, grid), dtype);
-  const auto statistics = call.empty({2, for_backward ? problem.logits.pixels() : 0}, dtype);
+  const auto statistics = call.empty({2, with_statistics ? problem.logits.pixels() : 0}, dtype);
   const auto totals = call.empty({2}, DType::Float64);
   problem.loss = loss.view.data;
-  problem.statistics = for_backward ? statistics.view.data : nullptr;
+  problem.statistics = with_statistics ? statistics.view.data : nullptr;
   problem.totals = totals.view.at<Totals>();
+
+  const DType logit_dtype = problem.logits.values.dtype;
+  const Tensor gradient =
+      with_gradient ? call.empty(shape_of(input), logit_dtype, *gradient_channels_last).tensor
+                    : call.empty({0}, logit_dtype).tensor;
+  if (gradient.numel() > 0) problem.gradient = grid.like_logits(gradient, logit_dtype);
   call.run_checked(forward, problem);
-  return {loss.tensor, statistics.tensor, totals.tensor};
+  return {loss.tensor, statistics.tensor, totals.tensor, gradient};
 }
 
 Tensor gradient(const Tensor& grad, const Tensor& statistics, const Tensor& totals,

@@ -7,6 +7,7 @@ from typing import Any, NoReturn, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 from torch.utils._pytree import tree_leaves
 
 from pyops._libraries import CUDA_PROBLEM
@@ -29,6 +30,24 @@ def outside_graphs(function: Callable[P, R]) -> Callable[P, R]:
         return (torch.compiler.disable(function) if traced else function)(*args, **kwargs)
 
     return call
+
+
+def is_plain_eager(tensor: Tensor) -> bool:
+    """Whether `tensor` has values that may be read, and nothing traces or transforms its use."""
+    return (
+        not torch.compiler.is_compiling()
+        and type(tensor) in (Tensor, torch.nn.Parameter)
+        and not tensor.is_meta
+        and not torch.jit.is_tracing()
+        and not torch._C._are_functorch_transforms_active()
+        and not torch._C._functorch.is_legacy_batchedtensor(tensor)
+        and not is_in_torch_dispatch_mode()
+    )
+
+
+def is_last_backward() -> bool:
+    """Whether the running backward pass frees its graph, so that saved tensors may be given away."""
+    return not (torch.is_grad_enabled() or torch._C._autograd._get_current_graph_task_keep_graph())
 
 
 class Operator:

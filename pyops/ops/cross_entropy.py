@@ -1,12 +1,13 @@
 """Softmax cross-entropy for each pixel, with or without a fused resize of the logits."""
 
+import math
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from pyops.ops._arguments import describe, empty, has_channels_last, sum_dtype, tensor
-from pyops.ops._operator import FOR_BACKWARD, Operator
+from pyops.ops._operator import FOR_BACKWARD, Operator, is_last_backward, is_plain_eager
 
 Reduction = Literal["mean", "mean_all", "sum", "none"]
 
@@ -87,7 +88,10 @@ def _loss(
     if input.dim() == 1 and target.dim() == 0:
         factors = None if pixel_weight is None else pixel_weight[None]
         return _loss(op, input[None], target[None], weight, factors, options).squeeze(0)
-    return _cross_entropy(input, target, weight, pixel_weight, *options)[0]
+    # Float16 training scales its loss, so it has no use for the gradient of an unscaled one.
+    early = input.requires_grad and input.dtype != torch.float16 and is_plain_eager(input)
+    gradient_channels_last = has_channels_last(input) if early else None
+    return _cross_entropy(input, target, weight, pixel_weight, *options, gradient_channels_last)[0]
 
 
 def _fake(
@@ -99,12 +103,19 @@ def _fake(
     reduction: str,
     smoothing: float,
     align_corners: bool | None,
+    gradient_channels_last: bool | None = None,
     for_backward: bool = True,
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    full_size = input.shape[2:] == target.shape[1:]
+    possible = input.is_cpu and full_size and reduction != "none" and for_backward
+    gradient, pixels = input.new_empty(0), target.numel() if for_backward else 0
+    if possible and gradient_channels_last is not None:
+        gradient, pixels = empty(input, input.shape, gradient_channels_last), 0
     return (
         input.new_empty(target.shape if reduction == "none" else (), dtype=sum_dtype(input)),
-        input.new_empty((2, target.numel() if for_backward else 0), dtype=sum_dtype(input)),
+        input.new_empty((2, pixels), dtype=sum_dtype(input)),
         input.new_empty(2, dtype=torch.float64),
+        gradient,
     )
 
 
@@ -114,8 +125,44 @@ def _fake_backward(
     return empty(input, input.shape, channels_last)
 
 
-def _save(output: tuple[Tensor, ...], input: Tensor, *rest: Any) -> tuple[Any, ...]:
-    return *output[1:], has_channels_last(input), input, *rest
+def _save(
+    output: tuple[Tensor, ...],
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    pixel_weight: Tensor | None,
+    ignore_index: int,
+    reduction: str,
+    smoothing: float,
+    align_corners: bool | None,
+    *forward_only: Any,
+) -> tuple[Any, ...]:
+    _, statistics, totals, unit_gradient = output
+    arguments = input, target, weight, pixel_weight, ignore_index, reduction, smoothing
+    return unit_gradient, statistics, totals, has_channels_last(input), *arguments, align_corners
+
+
+def _gradient(
+    grad: Tensor,
+    unit_gradient: Tensor,
+    statistics: Tensor,
+    totals: Tensor,
+    channels_last: bool,
+    *arguments: Any,
+) -> Tensor:
+    """Hands over the gradient that forward wrote, if it can. The kernel gives the same bits."""
+    if unit_gradient.dim() == 1:  # Forward wrote none.
+        return _backward(grad, statistics, totals, channels_last, *arguments)
+    if is_plain_eager(grad) and is_last_backward():
+        upstream = grad.item()
+        if upstream == 1:
+            return unit_gradient
+        # A 16-bit gradient would be rounded twice, and infinity would spoil an ignored pixel's 0.
+        if unit_gradient.dtype == grad.dtype and math.isfinite(upstream):
+            return unit_gradient.mul_(upstream)
+    with torch.no_grad():
+        _, statistics, totals, _ = _cross_entropy.overload(*arguments, None)
+    return _backward(grad, statistics, totals, channels_last, *arguments)
 
 
 _ARGUMENTS = (
@@ -128,8 +175,9 @@ _backward = Operator(
     _fake_backward,
 )
 _cross_entropy = Operator(
-    f"cross_entropy({_ARGUMENTS}, {FOR_BACKWARD}) -> (Tensor, Tensor, Tensor)",
+    f"cross_entropy({_ARGUMENTS}, bool? gradient_channels_last=None, {FOR_BACKWARD}) "
+    "-> (Tensor, Tensor, Tensor, Tensor)",
     _fake,
     save=_save,
-    backward=_backward,
+    backward=_gradient,
 )
