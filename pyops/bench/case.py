@@ -12,8 +12,8 @@ from torch.utils._pytree import tree_leaves
 Call = Callable[[], Any]
 
 OURS, STOCK = "pyops", "stock model"
-#: Besides a peer's name, a target can be set against these.
-FASTEST, FLOOR = "fastest peer", "memory floor"
+#: The job in torch's own operations, as they are and under torch.compile.
+PLAIN, COMPILED = "plain torch", "torch.compile"
 
 
 @dataclass(frozen=True)
@@ -59,9 +59,10 @@ class Workload:
 
 @dataclass(frozen=True)
 class Drawn:
-    """What a case of the sweep has besides."""
+    """How a case of the sweep was drawn."""
 
     op: str
+    seed: int
     backward: bool
     one_thread: bool
 
@@ -71,11 +72,8 @@ class Case:
     name: str
     title: str
     build: Callable[[torch.device], Workload]
-    #: The ratios to reach on each kind of device, by peer.
-    cpu: Mapping[str, float] = field(default_factory=dict)
-    cuda: Mapping[str, float] = field(default_factory=dict)
-    #: For a case so small that dispatch dominates: the seconds by which it may trail a peer.
-    slack: float | None = None
+    #: Whether dispatch takes most of its time. A GPU is then timed by the host's clock.
+    is_small: bool = False
     is_model: bool = False
     #: Whether a run that names no cases includes it.
     is_default: bool = True
@@ -84,23 +82,6 @@ class Case:
     def workload(self, device: torch.device) -> Workload:
         torch.manual_seed(0)
         return self.build(device)
-
-
-def allowance(backward: bool) -> float:
-    """The seconds by which a call in which dispatch dominates may trail a peer."""
-    return 75e-6 if backward else 25e-6
-
-
-def small_case(
-    name: str,
-    title: str,
-    build: Callable[[torch.device], Workload],
-    peer: str,
-    *,
-    backward: bool = False,
-) -> Case:
-    """A case in which dispatch dominates, so that it only has to stay close to `peer`."""
-    return Case(name, title, build, {peer: 1}, {peer: 1}, slack=allowance(backward))
 
 
 class Lazy(functools.partial):

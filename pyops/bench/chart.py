@@ -25,9 +25,7 @@ def draw(run: dict[str, Any], path: Path) -> None:
     bars: dict[str, list[tuple[float, float]]] = {}
     labels, row = {}, 0.0
     for case in run["cases"]:
-        ratios = {
-            name: peer["ratio"] for name, peer in case["contenders"].items() if "ratio" in peer
-        }
+        ratios = sweep.peer_ratios(case)
         labels[row + (len(ratios) - 1) / 2] = case["name"]
         for name, ratio in ratios.items():
             bars.setdefault(name, []).append((row, ratio))
@@ -39,7 +37,7 @@ def draw(run: dict[str, Any], path: Path) -> None:
     for index, (name, points) in enumerate(bars.items()):
         rows, ratios_of_peer = zip(*points, strict=True)
         widths = [ratio - 1 for ratio in ratios_of_peer]
-        drawn = axes.barh(rows, widths, 0.9, 1, label=name, color=colormaps["tab10"](index % 10))
+        drawn = axes.barh(rows, widths, 0.9, 1, label=name, color=colormaps["tab20"](index % 20))
         texts = [f"{ratio:.{int(ratio < 10)}f}x" for ratio in ratios_of_peer]
         axes.bar_label(drawn, texts, padding=2, fontsize=7)
     axes.margins(x=0.08, y=0.01)

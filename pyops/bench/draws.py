@@ -1,5 +1,6 @@
 """Seeded cases that no kernel was tuned to, for the sweep."""
 
+import itertools
 import math
 import random
 from collections.abc import Callable, Sequence
@@ -170,8 +171,9 @@ def _paste_masks(deal: Dealer) -> Build:
         options["count"] = _count(options["count"] / 4, 2000)
     if style.passes == "both":  # The peers' backward copies every image for every mask.
         options["count"] = min(options["count"], 12)
-    small = options["count"] * math.prod(options["size"]) < 2e7
-    return partial(paste_masks.paste, style=style, threshold=threshold, plain_peer=small, **options)
+    # Eager `grid_sample` holds a grid of two floats for each pixel.
+    fits = options["count"] * math.prod(options["size"]) < 1.2e8
+    return partial(paste_masks.paste, style=style, threshold=threshold, plain_peer=fits, **options)
 
 
 def _resize_masks(deal: Dealer) -> Build:
@@ -316,14 +318,17 @@ def _words(name: str, value: Any) -> str:
     return f"{name}={'x'.join(map(str, value)) if isinstance(value, tuple) else value}"
 
 
-def drawn_cases(seed: int, count: int, labels: Path | None = None) -> list[Case]:
-    """`count` cases of each op. Labels in regions come from the folder `labels`, or are made up."""
+def drawn_cases(seeds: Sequence[int], count: int, labels: Path | None = None) -> list[Case]:
+    """`count` cases of each op from each seed.
+
+    Labels in regions come from the folder `labels`, or are made up.
+    """
     torch.manual_seed(0)
     maps = (
         [read_values(p) for p in list_images(labels)[:_MOST_MAPS]] if labels else _inputs.scenes()
     )
     drawn = []
-    for op, draw in OPS.items():
+    for (op, draw), seed in itertools.product(OPS.items(), seeds):
         deal = Dealer(op, seed, maps)
         for number in range(count):
             build = draw(deal)
@@ -333,10 +338,10 @@ def drawn_cases(seed: int, count: int, labels: Path | None = None) -> list[Case]
             backward = build.keywords["style"].passes != "forward"
             drawn.append(
                 Case(
-                    f"{op}/{number:02}",
+                    f"{op}/{seed}.{number:02}",
                     title.replace("torch.", ""),
                     build,
-                    drawn=Drawn(op, backward, one_thread),
+                    drawn=Drawn(op, seed, backward, one_thread),
                 )
             )
     return drawn

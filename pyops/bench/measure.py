@@ -6,15 +6,14 @@ import itertools
 import os
 import time
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from pyops.bench.case import Call
 
-_ROUNDS = 5
-# A quick contender needs no more than this share of the time allowed.
-_TURN = 0.03
+#: Every contender is timed at least once in each round.
+ROUNDS = 5
 # Larger than any cache.
 _BUFFER_BYTES = 512 << 20
 
@@ -34,57 +33,53 @@ def synchronize(device: torch.device) -> None:
         torch.cuda.synchronize(device)
 
 
-def timed(call: Call, device: torch.device) -> tuple[Any, float]:
-    """The result of one run, and its seconds by the host's clock."""
-    start = time.perf_counter()
-    result = call()
-    synchronize(device)
-    return result, time.perf_counter() - start
+class Timing(NamedTuple):
+    seconds: float
+    #: With CUDA events: how long the host spent in the call, which a busy GPU can hide.
+    host_seconds: float | None = None
 
 
-def _wall_seconds(call: Call, device: torch.device) -> float:
+def by_host_clock(call: Call, device: torch.device) -> Timing:
     start = time.perf_counter()
     call()  # Freeing the result counts too.
     synchronize(device)
-    return time.perf_counter() - start
+    return Timing(time.perf_counter() - start)
 
 
 @functools.cache
 def _cache_flusher(device: torch.device) -> torch.Tensor:
-    return torch.empty(_BUFFER_BYTES, dtype=torch.uint8, device=device)
+    return torch.zeros(_BUFFER_BYTES // 4, device=device)
 
 
-def _stream_seconds(call: Call, device: torch.device) -> float:
+def _by_events(call: Call, device: torch.device) -> Timing:
     start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-    _cache_flusher(device).zero_()
+    # Reading leaves the cache clean. After a write, the call would pay for evicting dirty lines.
+    _cache_flusher(device).sum()
     start.record()
-    call()
+    host = by_host_clock(call, torch.device("cpu"))
     end.record()
     end.synchronize()
-    return start.elapsed_time(end) / 1e3
+    return Timing(start.elapsed_time(end) / 1e3, host.seconds)
 
 
 def times(
     calls: Mapping[str, Call], device: torch.device, seconds: float, *, latency: bool = False
-) -> dict[str, list[float]]:
+) -> dict[str, list[Timing]]:
     """The times of many runs of calls that are warm already.
 
-    They take turns, so that a change in the machine's load falls on all alike. Each runs at least
-    once, and sits out once it has used `seconds`. A GPU is timed by events from a cold cache, or
-    with `latency` by the host's clock.
+    They take turns, so that a change in the machine's load falls on all alike. A GPU is timed by
+    events from a cold cache, or with `latency` by the host's clock.
     """
-    clock = _stream_seconds if device.type == "cuda" and not latency else _wall_seconds
-    samples: dict[str, list[float]] = {name: [] for name in calls}
+    clock = _by_events if device.type == "cuda" and not latency else by_host_clock
+    timings: dict[str, list[Timing]] = {name: [] for name in calls}
     synchronize(device)
-    for _ in range(_ROUNDS):
+    for _ in range(ROUNDS):
         for name, call in calls.items():
-            if sum(samples[name]) > seconds:
-                continue
-            turn_end = time.perf_counter() + _TURN * seconds
-            samples[name].append(clock(call, device))
+            turn_end = time.perf_counter() + seconds / ROUNDS
+            timings[name].append(clock(call, device))
             while time.perf_counter() < turn_end:
-                samples[name].append(clock(call, device))
-    return samples
+                timings[name].append(clock(call, device))
+    return timings
 
 
 def with_peak_bytes(call: Call, device: torch.device) -> tuple[Any, int]:
@@ -106,4 +101,5 @@ def bandwidth(device: torch.device) -> float:
     """Bytes read plus bytes written per second, in the best of some large copies."""
     source = torch.rand(_BUFFER_BYTES // 8, device=device)
     target = source.clone()
-    return _BUFFER_BYTES / min(times({"": lambda: target.copy_(source)}, device, 1)[""])
+    timings = times({"copy": lambda: target.copy_(source)}, device, 0.2)["copy"]
+    return _BUFFER_BYTES / min(timing.seconds for timing in timings)

@@ -4,6 +4,7 @@ import dataclasses
 import datetime
 import json
 import statistics
+import time
 from pathlib import Path
 from typing import Any
 
@@ -11,16 +12,17 @@ import numpy as np
 import torch
 
 from pyops import _files
-from pyops.bench import chart, measure
-from pyops.bench.case import FASTEST, FLOOR, OURS, Call, Case, Lazy, Workload
+from pyops.bench import allocator, chart, measure
+from pyops.bench.case import OURS, Call, Case, Lazy, Workload
 from pyops.info import describe
 
-FORMAT = 1
+FORMAT = 2
 Record = dict[str, Any]
 # A whole model gains little beside its noise, so it is timed this many times longer.
 _MODEL_PATIENCE = 5
-# In a sweep on a CPU, a peer whose checked run takes this many seconds is timed by that run.
-_LONG = 1.0
+# A sweep reports only the fastest peer. It does not time another whose checked run takes this many
+# seconds, and this many times as long as the quickest peer's.
+_SLOW_SECONDS, _SLOW_FACTOR = 0.25, 3
 
 
 def start(device: torch.device) -> Record:
@@ -36,80 +38,78 @@ def start(device: torch.device) -> Record:
             else f"{machine['processor']}, {machine['threads']} threads"
         ),
         "machine": machine,
+        "torch_huge_pages": allocator.torch_has_huge_pages(),
         "bytes_per_second": measure.bandwidth(device),
         "cases": [],
     }
 
 
-def _first_run(call: Call, device: torch.device, with_memory: bool) -> tuple[Any, Record]:
+def _checked_run(call: Call, device: torch.device, with_memory: bool) -> tuple[Any, Record, float]:
+    """The call's result, the start of its row, and roughly how many seconds it took."""
     if isinstance(call, Lazy):
         call()
-    if with_memory:
-        result, peak = measure.with_peak_bytes(call, device)
-        return result, {"peak_bytes": peak or None}
-    result, seconds = measure.timed(call, device)
-    return result, {"peak_bytes": None, "first_seconds": seconds}
+    start = time.perf_counter()
+    result, peak = measure.with_peak_bytes(call, device) if with_memory else (call(), None)
+    measure.synchronize(device)
+    return result, {"peak_bytes": peak or None}, time.perf_counter() - start
 
 
-def _check(workload: Workload, device: torch.device, peer_memory: bool) -> dict[str, Record]:
-    """Warms everything up, notes its peak memory, and compares each peer's result with ours."""
+def _check(
+    workload: Workload, device: torch.device, peer_memory: bool
+) -> tuple[dict[str, Record], dict[str, float]]:
+    """Warms everything up, notes its peak memory, and compares each peer's result with ours.
+
+    Returns the rows, and the seconds that each agreeing peer took.
+    """
     rows: dict[str, Record] = {}
-    ours, rows[OURS] = _first_run(workload.ours, device, True)
+    agreeing: dict[str, float] = {}
+    ours, rows[OURS], _ = _checked_run(workload.ours, device, True)
     for name, call in workload.peers.items():
         try:
-            theirs, rows[name] = _first_run(call, device, peer_memory)
+            theirs, rows[name], seconds = _checked_run(call, device, peer_memory)
         except Exception as error:  # Such as torch.compile without a compiler.
             reason = f"{type(error).__name__}: {error}".splitlines()[0]
             rows[name] = {"agrees": None, "detail": f"could not run: {reason}"}
-        else:
-            agreement = workload.compare(ours, theirs)
-            rows[name] |= {"agrees": agreement.ok, "detail": agreement.detail}
-            del theirs
-    return rows
+            continue
+        agreement = workload.compare(ours, theirs)
+        del theirs
+        rows[name] |= {"agrees": agreement.ok, "detail": agreement.detail}
+        if agreement.ok:
+            agreeing[name] = seconds
+    return rows, agreeing
+
+
+def _figures(timings: list[measure.Timing]) -> Record:
+    seconds = [timing.seconds for timing in timings]
+    figures = {
+        "seconds": statistics.median(seconds),
+        "seconds_20_80": np.percentile(seconds, [20, 80]).tolist(),
+        "calls": len(seconds),
+    }
+    if on_host := [t.host_seconds for t in timings if t.host_seconds is not None]:
+        figures["host_seconds"] = statistics.median(on_host)
+    return figures
 
 
 def _measure(case: Case, device: torch.device, seconds: float) -> tuple[Record, int | None]:
     """Each contender's row, and the bytes that the job moves."""
     torch.compiler.reset()  # Or the cases together would reach the limit on recompiling.
     workload = case.workload(device)
-    rows = _check(workload, device, peer_memory=not case.drawn)
-    calls = {OURS: workload.ours}
-    calls |= {name: call for name, call in workload.peers.items() if rows[name]["agrees"]}
-    first = {name: rows[name].pop("first_seconds", 0) for name in rows}
-    long = {name: [first[name]] for name in calls if first[name] > _LONG and device.type == "cpu"}
-    calls = {name: call for name, call in calls.items() if name not in long}
+    rows, agreeing = _check(workload, device, peer_memory=not case.drawn)
+    if case.drawn and agreeing:
+        limit = max(_SLOW_SECONDS, _SLOW_FACTOR * min(agreeing.values()))
+        agreeing = {name: took for name, took in agreeing.items() if took <= limit}
+    calls = {OURS: workload.ours} | {name: workload.peers[name] for name in agreeing}
     for call in calls.values():
         if isinstance(call, Lazy):
             call()  # Another's first run can make torch.compile start again.
     seconds *= _MODEL_PATIENCE if case.is_model else 1
-    latency = bool(case.slack or case.drawn)
-    for name, samples in (measure.times(calls, device, seconds, latency=latency) | long).items():
-        rows[name]["seconds"] = statistics.median(samples)
-        rows[name]["seconds_20_80"] = np.percentile(samples, [20, 80]).tolist()
-        rows[name]["calls"] = len(samples)
+    latency = case.is_small or case.drawn is not None
+    for name, timings in measure.times(calls, device, seconds, latency=latency).items():
+        rows[name] |= _figures(timings)
         if name != OURS:
             rows[name]["ratio"] = rows[name]["seconds"] / rows[OURS]["seconds"]
-    return rows, None if case.slack else workload.bytes_moved
-
-
-def _targets(case: Case, device: torch.device, record: Record) -> list[Record]:
-    ours = record["contenders"][OURS]["seconds"]
-    seconds = {name: row["seconds"] for name, row in record["contenders"].items() if "ratio" in row}
-    if seconds:
-        seconds[FASTEST] = min(seconds.values())
-    if record["floor_seconds"]:
-        seconds[FLOOR] = record["floor_seconds"]
-    wanted = case.cuda if device.type == "cuda" else case.cpu
-    return [
-        {
-            "against": name,
-            "wanted": ratio,
-            "ratio": seconds[name] / ours,
-            "met": seconds[name] >= ratio * (ours - (case.slack or 0)),
-        }
-        for name, ratio in wanted.items()
-        if name in seconds
-    ]
+    return rows, None if case.is_small else workload.bytes_moved
 
 
 def add(run: Record, case: Case, seconds: float) -> None:
@@ -125,7 +125,7 @@ def add(run: Record, case: Case, seconds: float) -> None:
         "is_model": case.is_model,
         "drawn": case.drawn and dataclasses.asdict(case.drawn),
     }
-    run["cases"].append({**record, "targets": _targets(case, device, record)})
+    run["cases"].append(record)
 
 
 def all_agree(run: Record) -> bool:
@@ -135,7 +135,7 @@ def all_agree(run: Record) -> bool:
 
 def save(run: Record, folder: Path) -> tuple[Path, Path]:
     """Writes the JSON file and chart under the first number that no earlier run has."""
-    kind, draw = ("sweep", chart.draw_sweep) if "seed" in run else ("bench", chart.draw)
+    kind, draw = ("sweep", chart.draw_sweep) if "seeds" in run else ("bench", chart.draw)
     stems = _files.numbered(folder, f"{kind}-{torch.device(run['device']).type}")
     stem = next(stem for stem in stems if not any(folder.glob(f"{stem.name}.*")))
     record, picture = stem.with_suffix(".json"), stem.with_suffix(".png")
@@ -143,3 +143,21 @@ def save(run: Record, folder: Path) -> tuple[Path, Path]:
         print(json.dumps(run, indent=1), file=file)
     draw(run, picture)
     return record, picture
+
+
+def load(path: Path) -> Record:
+    """A saved run of any format, in the current one. No field is dropped."""
+    try:
+        run = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path} is not a JSON file: {error}") from None
+    version = run.get("format") if isinstance(run, dict) and "cases" in run else None
+    if version not in range(1, FORMAT + 1):
+        raise ValueError(f"{path} is not a benchmark run of format 1 to {FORMAT}")
+    if version == 1:
+        run |= {"format": 2, "torch_huge_pages": None}
+        if "seed" in run:
+            run["seeds"] = [run["seed"]]
+            for case in run["cases"]:
+                case["drawn"]["seed"] = run["seed"]
+    return run

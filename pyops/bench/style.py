@@ -9,7 +9,15 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from pyops.bench.case import OURS, Call, backward_only, compiled, forward_and_backward
+from pyops.bench.case import (
+    COMPILED,
+    OURS,
+    PLAIN,
+    Call,
+    backward_only,
+    compiled,
+    forward_and_backward,
+)
 
 Function = Callable[..., Any]
 
@@ -28,6 +36,8 @@ class Style:
     layout: str = "contiguous"
     passes: Literal["forward", "backward", "both"] = "forward"
     interface: Literal["function", "module", "compiled"] = "function"
+    #: The factor on a scalar result before backward, as when gradients are accumulated.
+    loss_scale: float = 1
 
     @property
     def is_16_bit(self) -> bool:
@@ -45,20 +55,26 @@ class Style:
         return module if self.interface == "module" else function
 
     def calls(self, functions: Mapping[str, Function], *args: Any) -> dict[str, Call]:
-        """Each of `functions`, which include OURS, on `args`. All are compiled, or none is."""
-        bind = compiled if self.interface == "compiled" else partial
-        calls = {name: bind(function, *args) for name, function in functions.items()}
-        return self.with_passes(calls, *args)
+        """Each of `functions`, which include OURS, on `args`.
 
-    def with_passes(self, calls: Mapping[str, Call], *args: Any) -> dict[str, Call]:
+        COMPILED is always compiled, and the others are if that is the style's interface.
+        """
+        calls: dict[str, Call] = {}
+        for name, function in functions.items():
+            bind = compiled if name == COMPILED or self.interface == "compiled" else partial
+            calls[name] = bind(function, *args)
+        return self._with_passes(calls, *args)
+
+    def _with_passes(self, calls: Mapping[str, Call], *args: Any) -> dict[str, Call]:
         """Adds the gradient of the tensors in `args` that `place` made, if it is wanted."""
         if self.passes == "forward":
             return dict(calls)
         leaves = [leaf for leaf in tree_leaves(args) if getattr(leaf, "requires_grad", False)]
         with torch.compiler.set_stance("force_eager"):
             output = calls[OURS]()
-        # A loss is scaled as in float16 training, whose gradients would otherwise underflow.
-        upstream = torch.randn_like(output) if output.dim() else output.new_tensor(1024)
+        # Float16 training scales its loss, or the gradients would underflow.
+        loss_scale = 1024 if self.dtype == torch.float16 else self.loss_scale
+        upstream = torch.randn_like(output) if output.dim() else output.new_tensor(loss_scale)
         wrap = backward_only if self.passes == "backward" else forward_and_backward
         return {name: wrap(call, leaves, upstream) for name, call in calls.items()}
 
@@ -76,6 +92,10 @@ class Style:
     def uncompiled(self, peer: Function) -> Function:
         """For a peer that loops over its data or leaves torch, and so runs as it is in a graph."""
         return torch.compiler.disable(peer) if self.interface == "compiled" else peer
+
+    def torch_peers(self, plain: Function) -> dict[str, Function]:
+        """A job in torch's own operations, both eager and compiled, since either may be quicker."""
+        return {PLAIN: self.uncompiled(plain), COMPILED: plain}
 
 
 USUAL = Style()

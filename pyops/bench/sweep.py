@@ -1,31 +1,30 @@
-"""What a run of drawn cases shows: the worst ratios, and each op's spread."""
+"""Each case of a run against its fastest peer, and in a sweep each op's spread."""
 
 import statistics
 from dataclasses import dataclass
 from typing import Any
 
-from pyops.bench.case import OURS, allowance
+from pyops.bench.case import OURS
 
 #: Where the fastest peer is quicker than this, dispatch dominates, and a ratio says little.
 SMALL_SECONDS = 200e-6
-#: The targets: nine cases in ten reach the first ratio, and each op's geometric mean the second.
-MOST, MEAN = 2, 5
-#: On a GPU each case must reach the first ratio, or this share of the memory floor.
-OF_FLOOR = 0.8
+SUMMARY_COLUMNS = "Op", "Cases", "Lowest", "Geometric mean", "Highest"
 
 
 @dataclass(frozen=True)
 class Outcome:
     """One case against its fastest peer."""
 
-    op: str
     name: str
     title: str
     peer: str
     ours: float
     theirs: float
-    backward: bool
     floor: float | None
+
+    @property
+    def op(self) -> str:
+        return self.name.partition("/")[0]
 
     @property
     def ratio(self) -> float:
@@ -35,30 +34,21 @@ class Outcome:
     def is_small(self) -> bool:
         return self.theirs < SMALL_SECONDS
 
-    @property
-    def is_behind(self) -> bool:
-        return self.ours > self.theirs + (allowance(self.backward) if self.is_small else 0)
+
+def peer_ratios(case: dict[str, Any]) -> dict[str, float]:
+    """Each timed peer's time over pyops', the fastest peer first."""
+    ratios = {name: row["ratio"] for name, row in case["contenders"].items() if "ratio" in row}
+    return dict(sorted(ratios.items(), key=lambda item: item[1]))
 
 
 def outcomes(run: dict[str, Any]) -> list[Outcome]:
-    """Worst first. A case in which no peer could be timed has none."""
+    """Worst first. Whole models, and cases in which no peer could be timed, have none."""
     found = []
     for case in run["cases"]:
-        rows, drawn = case["contenders"], case["drawn"]
-        if peers := {name: row["seconds"] for name, row in rows.items() if "ratio" in row}:
-            peer = min(peers, key=peers.__getitem__)
-            times = rows[OURS]["seconds"], peers[peer]
-            found.append(
-                Outcome(
-                    drawn["op"],
-                    case["name"],
-                    case["title"],
-                    peer,
-                    *times,
-                    drawn["backward"],
-                    case["floor_seconds"],
-                )
-            )
+        rows, peer = case["contenders"], next(iter(peer_ratios(case)), None)
+        if peer and not case["is_model"]:
+            times = rows[OURS]["seconds"], rows[peer]["seconds"]
+            found.append(Outcome(case["name"], case["title"], peer, *times, case["floor_seconds"]))
     return sorted(found, key=lambda outcome: outcome.ratio)
 
 
@@ -71,29 +61,9 @@ def ratios_by_op(run: dict[str, Any]) -> dict[str, list[float]]:
     return {op: own for op, own in ratios.items() if own}
 
 
-def targets(run: dict[str, Any]) -> list[tuple[str, bool]]:
-    """Each target's figure in words, and whether it is met."""
-    found = outcomes(run)
-    large = [outcome for outcome in found if not outcome.is_small]
-
-    def target(results: list[bool], what: str, share: float = 1) -> tuple[str, bool]:
-        return f"{sum(results)} of {len(results)} {what}", sum(results) >= share * len(results)
-
-    small = target(
-        [not o.is_behind for o in found if o.is_small], "small cases are within the allowance"
-    )
-    if run["device"] != "cpu":
-        reached = [o.ratio >= MOST or (o.floor or 0) >= OF_FLOOR * o.ours for o in large]
-        return [
-            target(
-                reached, f"cases are at least {MOST}x, or at {OF_FLOOR:.0%} of the memory floor"
-            ),
-            small,
-        ]
-    means = [statistics.geometric_mean(own) for own in ratios_by_op(run).values()]
+def summary(run: dict[str, Any]) -> list[tuple[str, int, float, float, float]]:
+    """A row of SUMMARY_COLUMNS for each op."""
     return [
-        target([not o.is_behind for o in large], "cases are no slower than the fastest peer"),
-        target([o.ratio >= MOST for o in large], f"are at least {MOST}x", 0.9),
-        target([mean >= MEAN for mean in means], f"ops have a geometric mean of {MEAN}x or more"),
-        small,
+        (op, len(ratios), ratios[0], statistics.geometric_mean(ratios), ratios[-1])
+        for op, ratios in ratios_by_op(run).items()
     ]

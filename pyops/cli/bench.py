@@ -7,8 +7,11 @@ import typer
 from rich.progress import MofNCompleteColumn, Progress, SpinnerColumn, TimeElapsedColumn
 
 from pyops._extras import require
+from pyops.bench import allocator
 from pyops.cli import _options
 from pyops.cli._console import console, user_errors
+
+_SEEDS = range(5)
 
 
 def bench(
@@ -25,8 +28,13 @@ def bench(
     sweep: Annotated[
         bool, typer.Option("--sweep", help="Time seeded cases of every size, type and layout.")
     ] = False,
-    seed: Annotated[int, typer.Option(help="Which cases a sweep draws.")] = 0,
-    draws: Annotated[int, typer.Option(min=1, max=1000, help="A sweep's cases for each op.")] = 12,
+    seed: Annotated[
+        list[int] | None,
+        typer.Option(help="Which cases a sweep draws. May be repeated. By default, 0 to 4."),
+    ] = None,
+    draws: Annotated[
+        int, typer.Option(min=1, max=1000, help="A sweep's cases for each op and seed.")
+    ] = 3,
     labels: Annotated[
         Path | None,
         typer.Option(help="A folder of label maps for a sweep. By default, generated ones."),
@@ -47,7 +55,8 @@ def bench(
         typer.Option(
             min=0,
             max=600,
-            help="Time each contender for up to about this long: 1.2, or 0.4 in a sweep.",
+            help="Time each contender for this long, and at least five times: 0.3, or 0.1 in a "
+            "sweep.",
         ),
     ] = None,
     output: Annotated[Path, typer.Option(help="The folder for the JSON file and chart.")] = Path(
@@ -58,6 +67,8 @@ def bench(
 
     Exits with 1 if any results disagree.
     """
+    allocator.give_torch_huge_pages()  # Before any import that makes a tensor.
+    seeds = list(dict.fromkeys(seed or _SEEDS))
     # Whatever the user can get wrong is found before anything is timed.
     with user_errors():
         require("bench", "torchvision", "matplotlib", "skimage")
@@ -68,7 +79,7 @@ def bench(
         if sweep and (models or everything):
             raise ValueError("--sweep draws its own cases, and cannot go with --models or --all")
         if sweep:
-            chosen = cases.named(drawn_cases(seed, draws, labels), only)
+            chosen = cases.named(drawn_cases(seeds, draws, labels), only)
         else:
             chosen = cases.select(only, image, weights)
         if models:
@@ -83,8 +94,8 @@ def bench(
         torch.set_num_threads(threads)
 
     if seconds is None:
-        seconds = 0.4 if sweep else 1.2
-    run = results.start(chosen_device) | ({"seed": seed} if sweep else {})
+        seconds = 0.1 if sweep else 0.3
+    run = results.start(chosen_device) | ({"seeds": seeds} if sweep else {})
     status = console(stderr=True)
     columns = SpinnerColumn(), MofNCompleteColumn(), TimeElapsedColumn(), "{task.description}"
     try:

@@ -46,7 +46,7 @@ def is_plain_eager(tensor: Tensor) -> bool:
 
 
 def is_last_backward() -> bool:
-    """Whether the running backward pass frees its graph, so that saved tensors may be given away."""
+    """Whether this backward pass frees its graph, so that saved tensors may be given away."""
     return not (torch.is_grad_enabled() or torch._C._autograd._get_current_graph_task_keep_graph())
 
 

@@ -1,10 +1,15 @@
 """The cases' builders at small sizes, and the checks that stand before every ratio."""
 
+import os
+import sys
+import time
+from importlib.util import find_spec
+
 import pytest
 import torch
 
 from pyops.bench import cases, measure, results
-from pyops.bench.case import FASTEST, OURS, Case, Lazy, Workload, within
+from pyops.bench.case import COMPILED, OURS, PLAIN, Case, Drawn, Lazy, Workload, within
 from pyops.bench.cases import (
     confusion_matrix,
     cross_entropy,
@@ -20,6 +25,7 @@ from pyops.bench.cases import (
     segmenters,
 )
 from pyops.bench.style import Style
+from tests.helpers import run_python
 
 CPU = torch.device("cpu")
 MAP = {"count": 6, "shape": (2, 3, 20, 24), "plain_peer": True}
@@ -27,11 +33,18 @@ LOGITS, POSE = (2, 5, 24, 32), (2, 3, 32, 24)
 SAM = {"prompts": 2, "side": 12, "size": (40, 50), "processor_peer": True}
 SMALL = {
     "nms": lambda device: nms.suppression(device, count=200, classes=3),
+    "nms_of_one_class": lambda device: nms.suppression(device, count=200, max_output=50),
+    "roi_pool_forward": lambda device: roi_pool.pooling(
+        device, Style(), count=9, shape=(2, 3, 20, 24)
+    ),
+    "head_backward": lambda device: roi_align.pyramid(
+        device, Style(passes="backward"), count=8, shape=(2, 2, 320, 480), objects=(1, 32)
+    ),
     "roi_pool": lambda device: roi_pool.pooling(device, count=9, shape=(2, 3, 20, 24)),
     "rle": lambda device: rle.pasting(device, count=4, size=(60, 70)),
     "mask_iou": lambda device: rle.overlaps(device, counts=(8, 2), size=(60, 70)),
     "lraspp": lambda device: segmenters.lraspp(device, (2, 5, 64, 64)),
-    "loss": lambda device: cross_entropy.loss(device, shape=LOGITS, compiled_peer=True),
+    "loss": lambda device: cross_entropy.loss(device, shape=LOGITS),
     "resized_loss": lambda device: cross_entropy.loss(
         device, Style(torch.bfloat16, passes="both"), shape=LOGITS, stride=4
     ),
@@ -42,15 +55,13 @@ SMALL = {
     "expectation": lambda device: heatmaps.expectation(device, shape=POSE),
     "keypoints": lambda device: heatmaps.keypoints(device, shape=(4, *POSE[1:]), most=60),
     "peaks": lambda device: heatmaps.peaks(device, shape=POSE),
-    "roi_align": lambda device: roi_align.one_level(device, compiled_peer=True, **MAP),
+    "roi_align": lambda device: roi_align.one_level(device, **MAP),
     "roi_align_backward": lambda device: roi_align.one_level(
         device, Style(passes="backward"), **MAP
     ),
     "pyramid": lambda device: roi_align.pyramid(device, count=8, shape=(2, 2, 320, 480)),
-    "paste": lambda device: paste_masks.paste(
-        device, count=3, size=(40, 50), plain_peer=True, compiled_peer=True
-    ),
-    "sam": lambda device: resize_masks.resize(device, compiled_peer=True, **SAM),
+    "paste": lambda device: paste_masks.paste(device, count=3, size=(40, 50)),
+    "sam": lambda device: resize_masks.resize(device, **SAM),
     "sam2": lambda device: resize_masks.resize(device, padded=False, **SAM),
 }
 
@@ -71,7 +82,8 @@ def test_the_same_ap_as_pycocotools():
     workload = evaluation.scoring(CPU, 3, 20)
     stats = workload.ours()
     assert 0.05 < stats[0] < 0.95
-    assert workload.compare(stats, workload.peers["pycocotools"]()).ok
+    for library in "pycocotools", "hotcoco":
+        assert workload.compare(stats, workload.peers[library]()).ok
 
 
 def test_names_are_unique():
@@ -95,13 +107,79 @@ def test_only_agreeing_peers_get_a_ratio():
     }
     workload = Workload(lambda: torch.ones(9), peers, 36)
     run = {"device": "cpu", "bytes_per_second": 1e9, "cases": []}
-    results.add(run, Case("ones", "", lambda _: workload, cpu={"wrong": 1, FASTEST: 1e9}), 0)
+    results.add(run, Case("ones", "", lambda _: workload), 0)
     rows = run["cases"][0]["contenders"]
     assert [name for name in rows if "ratio" in rows[name]] == ["right"]
     assert rows["right"]["ratio"] == rows["right"]["seconds"] / rows[OURS]["seconds"]
     assert "ZeroDivisionError" in rows["broken"]["detail"]
-    assert [(t["against"], t["met"]) for t in run["cases"][0]["targets"]] == [(FASTEST, False)]
     assert not results.all_agree(run)
+
+
+def test_a_slow_contender_is_timed_five_times():
+    def slow():
+        time.sleep(0.002)
+        return torch.ones(1)
+
+    run = {"device": "cpu", "bytes_per_second": 1e9, "cases": []}
+    results.add(run, Case("slow", "", lambda _: Workload(slow, {"peer": slow})), 0)
+    assert [row["calls"] for row in run["cases"][0]["contenders"].values()] == [5, 5]
+
+
+@pytest.mark.parametrize("drawn", [None, Drawn("op", 0, False, False)])
+def test_only_a_sweep_leaves_out_a_peer_that_is_far_from_the_fastest(drawn, monkeypatch):
+    clock = [0.0]
+
+    def taking(seconds):
+        def call():
+            clock[0] += seconds
+            return torch.ones(1)
+
+        return call
+
+    monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
+    workload = Workload(taking(1), {"far": taking(40), "near": taking(20), "fastest": taking(10)})
+    run = {"device": "cpu", "bytes_per_second": 1e9, "cases": []}
+    results.add(run, Case("case", "", lambda _: workload, drawn=drawn), 0)
+    ratios = {name: row.get("ratio") for name, row in run["cases"][0]["contenders"].items()}
+    assert ratios == {OURS: None, "far": None if drawn else 40, "near": 20, "fastest": 10}
+
+
+@pytest.mark.parametrize("interface", ["function", "compiled"])
+def test_plain_torch_runs_both_eagerly_and_compiled(interface, monkeypatch):
+    compile_with = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda f, **_: compile_with(f, backend="eager"))
+
+    def says_if_compiled(x):
+        return x + torch.compiler.is_dynamo_compiling()
+
+    style = Style(interface=interface)
+    functions = {OURS: says_if_compiled, **style.torch_peers(says_if_compiled)}
+    calls = style.calls(functions, torch.zeros(()))
+    assert {name: bool(call()) for name, call in calls.items()} == {
+        OURS: interface == "compiled",
+        PLAIN: False,
+        COMPILED: True,
+    }
+
+
+@pytest.mark.skipif(not os.path.exists("/sys/kernel/mm/transparent_hugepage"), reason="needs Linux")
+@pytest.mark.parametrize(
+    ("setting", "expected"), [("allocator.give_torch_huge_pages()", True), ("pass", False)]
+)
+def test_huge_pages_are_given_and_noticed(setting, expected, monkeypatch):
+    monkeypatch.setenv("THP_MEM_ALLOC_ENABLE", "0")
+    script = (
+        "import pyops.cli; from pyops.bench import allocator; "
+        f"{setting}; print(allocator.torch_has_huge_pages())"
+    )
+    assert run_python("-c", script).strip() == str(expected)
+
+
+def test_openvino_is_loaded_without_its_telemetry():
+    if not find_spec("openvino"):
+        pytest.skip("needs OpenVINO")
+    nms.suppression(CPU, count=5).peers["OpenVINO"]()
+    assert not [name for name in sys.modules if name.startswith("openvino_telemetry.")]
 
 
 def test_a_lazy_calls_first_run_is_not_measured():

@@ -11,7 +11,7 @@ from tests.cli.test_commands import bench
 
 
 def titles(seed):
-    return [case.title for case in draws.drawn_cases(seed, 12)]
+    return [case.title for case in draws.drawn_cases([seed], 12)]
 
 
 def test_draws_follow_the_seed_and_cover_the_range():
@@ -26,7 +26,7 @@ def test_draws_follow_the_seed_and_cover_the_range():
 @pytest.mark.parametrize("op", draws.OPS)
 def test_every_peer_of_a_drawn_case_does_the_same_job(backend, op, monkeypatch):
     monkeypatch.setattr(draws, "_SIZES", (1e-5, 1e-4))
-    for case in [case for case in draws.drawn_cases(0, 6) if case.drawn.op == op]:
+    for case in [case for case in draws.drawn_cases([0], 6) if case.drawn.op == op]:
         with torch.compiler.set_stance("force_eager"):
             workload = case.workload(torch.device(backend.device))
             ours = workload.ours()
@@ -42,6 +42,7 @@ def record(*cases, device="cpu"):
             {
                 "name": f"op/{index}",
                 "title": "",
+                "is_model": False,
                 "drawn": {"op": "op", "backward": False},
                 "floor_seconds": 900e-6,
                 "contenders": {
@@ -59,32 +60,26 @@ def test_statistics_take_the_fastest_peer_and_leave_small_cases_out():
     run = record((100, 800, 3000), (1000, 500), (30, 10), (60, 10), (5,))
     assert [outcome.name for outcome in sweep.outcomes(run)] == ["op/3", "op/2", "op/1", "op/0"]
     assert sweep.ratios_by_op(run) == {"op": pytest.approx([0.5, 8])}
-    assert [(figure[:6], met) for figure, met in sweep.targets(run)] == [
-        ("1 of 2", False),
-        ("1 of 2", False),
-        ("0 of 1", False),
-        ("1 of 2", False),
-    ]
-    assert all(met for _, met in sweep.targets(record((100, 200), (100, 1300), (30, 10))))
+    assert sweep.summary(run) == [("op", 2, *map(pytest.approx, (0.5, 2, 8)))]
 
 
-def test_on_a_gpu_the_memory_floor_counts_too():
-    run = record((1000, 1500), (2000, 4000), (2000, 3000), device="cuda")
-    assert sweep.targets(run)[0][0].startswith("2 of 3")
+def test_pooling_keeps_each_seeds_cases():
+    pooled = draws.drawn_cases([0, 1], 12)
+    for seed in 0, 1:
+        assert [case.title for case in pooled if case.drawn.seed == seed] == titles(seed)
+    assert len({case.name for case in pooled}) == len(pooled)
 
 
 def test_the_command_with_a_users_labels(tmp_path, monkeypatch):
     monkeypatch.setattr(draws, "_SIZES", (0.01,))
     Image.new("P", (9, 7), 3).save(tmp_path / "MAP.PNG")
-    options = "--sweep", "--draws=2", "--only=confusion", "--labels", tmp_path
+    options = "--sweep", "--draws=1", "--only=confusion", "--labels", tmp_path
     with torch.compiler.set_stance("force_eager"):
         done = bench(tmp_path / "out", *options)
     assert done.exit_code == 0, done.output
-    assert "cases are no slower than the fastest peer" in done.stdout
+    assert "Seeds 0, 1, 2, 3, 4." in done.stdout
     saved = json.loads((tmp_path / "out/sweep-cpu-1.json").read_text())
-    assert [case["name"] for case in saved["cases"]] == [
-        "confusion_matrix/00",
-        "confusion_matrix/01",
-    ]
+    names = [case["name"] for case in saved["cases"]]
+    assert names == [f"confusion_matrix/{seed}.00" for seed in range(5)]
     assert (tmp_path / "out/sweep-cpu-1.png").exists()
     assert "is not a folder" in bench(tmp_path, "--sweep", "--labels=absent").stderr

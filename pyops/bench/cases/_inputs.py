@@ -47,6 +47,12 @@ def indexed_boxes(count: int, images: int, size: tuple[int, int], clustered: boo
     return torch.cat([indices, scaled_boxes(count, size, clustered)], dim=1)
 
 
+def round_objects(count: int, size: tuple[int, int], objects: int, side: float) -> Tensor:
+    """Proposals for a few objects of about `side` pixels, as a detector's heads get them."""
+    found = boxes(objects, *size, 0.8 * side, 1.2 * side)[torch.randint(objects, (count,))]
+    return found + (torch.rand(count, 4) - 0.5) * 0.3 * side
+
+
 def beside(coordinates: Tensor, features: Tensor) -> Tensor:
     """On the features' device, and of the type that peers want."""
     return coordinates.to(features.device, sum_dtype(features))

@@ -1,41 +1,100 @@
-"""One ONNX Runtime operator as a peer."""
+"""One ONNX operator as a peer, run by ONNX Runtime and by OpenVINO."""
 
+import sys
+from collections.abc import Callable
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from pyops.bench.case import Call
+from pyops.bench.case import Call, Lazy
 from pyops.bench.style import Style
 
-NAME = "ONNX Runtime"
+Feed = dict[str, Any]
 
 
-def can_run(device: torch.device, style: Style) -> bool:
-    """It is given float32 arrays in host memory, outside any graph, and has no gradients."""
-    fits = style.dtype == torch.float32 and style.passes == "forward"
-    eager = style.interface != "compiled" and device.type == "cpu"
-    return fits and eager and all(map(find_spec, ("onnx", "onnxruntime")))
-
-
-def operator(name: str, *tensors: Tensor, **attributes: Any) -> Call:
+def _onnx_runtime(model: bytes, feed: Feed) -> Call:
     import onnxruntime
-    from onnx import helper
 
-    feed = {f"input{i}": tensor.numpy() for i, tensor in enumerate(tensors)}
-    node = helper.make_node(name, list(feed), ["output"], **attributes)
-    inputs = [
-        helper.make_tensor_value_info(key, helper.np_dtype_to_tensor_dtype(a.dtype), a.shape)
-        for key, a in feed.items()
-    ]
-    graph = helper.make_graph([node], name, inputs, [helper.make_empty_tensor_value_info("output")])
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 16)], ir_version=8)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
     # Or its idle threads would spin through the next contender's turn.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    session = onnxruntime.InferenceSession(
-        model.SerializeToString(), options, providers=["CPUExecutionProvider"]
-    )
+    session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
     return lambda: session.run(None, feed)[0]
+
+
+def _openvino(model: bytes, feed: Feed) -> Call:
+    # Importing OpenVINO sends usage statistics to its makers, unless this module is missing.
+    sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]
+    import openvino
+
+    core = openvino.Core()
+    options = {
+        "INFERENCE_NUM_THREADS": torch.get_num_threads(),
+        "INFERENCE_PRECISION_HINT": "f32",  # Its default is bfloat16, where a processor has that.
+        "ENABLE_CPU_PINNING": False,
+    }
+    request = core.compile_model(core.read_model(model), "CPU", options).create_infer_request()
+    return lambda: request.infer(feed, share_inputs=True, share_outputs=True)[0]
+
+
+_RUNTIMES = {"ONNX Runtime": ("onnxruntime", _onnx_runtime), "OpenVINO": ("openvino", _openvino)}
+
+
+def can_run(device: torch.device, style: Style) -> bool:
+    """They are given float32 arrays in host memory, outside any graph, and have no gradients."""
+    fits = style.dtype == torch.float32 and style.passes == "forward"
+    eager = style.interface != "compiled" and device.type == "cpu"
+    return fits and eager and find_spec("onnx") is not None
+
+
+def _model(operator: str, feed: Feed, constants: Feed, attributes: dict[str, Any]) -> bytes:
+    from onnx import helper, numpy_helper
+
+    node = helper.make_node(operator, [*feed, *constants], ["output"], **attributes)
+    inputs = [
+        helper.make_tensor_value_info(key, helper.np_dtype_to_tensor_dtype(a.dtype), a.shape)
+        for key, a in feed.items()
+    ]
+    graph = helper.make_graph(
+        [node],
+        operator,
+        inputs,
+        [helper.make_empty_tensor_value_info("output")],
+        [numpy_helper.from_array(array, key) for key, array in constants.items()],
+    )
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 16)], ir_version=8)
+    return model.SerializeToString()
+
+
+def _loaded_on_first_use(load: Callable[[], Call], finish: Callable[[Any], Any]) -> Lazy:
+    """A runtime that refuses the model is then reported like any other peer that cannot run."""
+    loaded: list[Call] = []
+
+    def call() -> Any:
+        if not loaded:
+            loaded.append(load())
+        return finish(loaded[0]())
+
+    return Lazy(call)
+
+
+def peers(
+    operator: str,
+    *tensors: Tensor,
+    constants: tuple[Tensor, ...] = (),
+    finish: Callable[[Any], Any] = lambda output: output,
+    **attributes: Any,
+) -> dict[str, Call]:
+    """A call for each installed runtime. `finish` turns its output into the form of pyops'."""
+    feed = {f"input{i}": tensor.numpy() for i, tensor in enumerate(tensors)}
+    fixed = {f"constant{i}": tensor.numpy() for i, tensor in enumerate(constants)}
+    model = _model(operator, feed, fixed, attributes)
+    return {
+        name: _loaded_on_first_use(partial(load, model, feed), finish)
+        for name, (module, load) in _RUNTIMES.items()
+        if find_spec(module)
+    }

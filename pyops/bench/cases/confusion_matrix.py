@@ -12,7 +12,7 @@ from torchmetrics.functional.classification import multiclass_confusion_matrix
 
 import pyops
 from pyops import reference
-from pyops.bench.case import FASTEST, FLOOR, OURS, Agreement, Case, Workload, small_case, within
+from pyops.bench.case import OURS, Agreement, Case, Workload, within
 from pyops.bench.cases import _inputs
 from pyops.bench.style import LAYOUTS, USUAL, Function, Style
 
@@ -27,6 +27,22 @@ def _moved_share(style: Style) -> float:
 def _same_counts(share: float, ours: Tensor, theirs: Tensor) -> Agreement:
     moved = int((ours - theirs).abs().sum()) // 2
     return Agreement(moved <= share * int(ours.sum()), f"{moved} pixels are counted elsewhere")
+
+
+def _labels_of(logits: Tensor) -> Tensor:
+    """The same labels as `argmax(1)`, in a third of its time on a CPU."""
+    return logits.max(dim=1).indices
+
+
+def _with_bincount(
+    prediction: Tensor, target: Tensor, classes: int, ignore_index: int | None
+) -> Tensor:
+    """Ignored pixels go to a spare bin, which is quicker than selecting the others."""
+    pairs = torch.add(prediction.long(), target.long(), alpha=classes)
+    if ignore_index is not None:
+        pairs.masked_fill_(target == ignore_index, classes**2)
+    counts = torch.bincount(pairs.flatten(), minlength=classes**2 + 1)
+    return counts[: classes**2].view(classes, classes)
 
 
 def _with_cupy(
@@ -78,7 +94,7 @@ def counting(
         if stride is None:
             return count(prediction, target)
         logits = prediction if stride == 1 else reference.upsample(prediction, shape[2:])
-        return count(logits.argmax(dim=1), target)
+        return count(_labels_of(logits), target)
 
     ours = _updating(pyops.metrics.MeanIoU(**options).to(device), "counts")
     # Its quickest setting. Pyops checks every label all the same.
@@ -87,17 +103,19 @@ def counting(
         partial(multiclass_confusion_matrix, **options_of_theirs),
         _updating(MulticlassConfusionMatrix(**options_of_theirs).to(device), "confmat"),
     )
-    plain = partial(reference.confusion_matrix, **options)
+    plain = partial(_with_bincount, classes=classes, ignore_index=ignore_index)
     total = torch.zeros(classes, classes, dtype=torch.int64, device=device)
+
+    def accumulate(prediction: Tensor, target: Tensor) -> Tensor:
+        return total.zero_().add_(plain(prediction, target))
+
     functions: dict[str, Function] = {
         OURS: style.either(
             partial(pyops.confusion_matrix, **options),
             lambda *given: ours(*given)[:-1].view(classes, classes),
         ),
-        _METRICS: partial(with_argmax, theirs),
-        "plain torch": partial(
-            with_argmax, style.either(plain, lambda *given: total.zero_().add_(plain(*given)))
-        ),
+        _METRICS: style.uncompiled(partial(with_argmax, theirs)),
+        **style.torch_peers(partial(with_argmax, style.either(plain, accumulate))),
     }
     if device.type == "cuda" and stride in (None, 1) and style == USUAL and find_spec("cupy"):
         functions["CuPy"] = partial(_with_cupy, classes=classes, ignore_index=ignore_index)
@@ -116,7 +134,7 @@ def argmax(
     logits, size = style.place(_inputs.logits(shape, stride), device), shape[2:]
     functions: dict[str, Function] = {
         OURS: partial(pyops.upsample_argmax, size=size),
-        "plain torch": lambda logits: reference.upsample(logits, size).argmax(dim=1),
+        **style.torch_peers(lambda logits: _labels_of(reference.upsample(logits, size))),
     }
     moved = logits.nbytes + shape[0] * size[0] * size[1] * 8
     return Workload.of(style.calls(functions, logits), moved, within(_moved_share(style)))
@@ -127,39 +145,29 @@ CASES = (
         "confusion_matrix",
         "4x512x1024 int64 labels, 19 classes, 5% ignored",
         partial(counting, stride=None),
-        cpu={_METRICS: 10},
-        cuda={_METRICS: 5},
     ),
     Case(
         "confusion_matrix/logits",
         "the same from logits; peers take the argmax first",
         partial(counting, stride=1),
-        cpu={_METRICS: 25},
-        cuda={FLOOR: 0.8},
     ),
     Case(
         "confusion_matrix/no_ignore_index",
         "from labels, where the peers have no pixels to mask out",
         partial(counting, stride=None, ignores=False),
-        cpu={_METRICS: 10, FASTEST: 2},
-        cuda={_METRICS: 5},
         is_default=False,
     ),
     Case(
         "confusion_matrix/low_resolution",
         "the same from logits at 1/4 size",
         partial(counting, stride=4),
-        cpu={_METRICS: 25},
-        cuda={_METRICS: 10},
         is_default=False,
     ),
-    small_case(
+    Case(
         "confusion_matrix/small",
         "1x16x16 labels, 3 classes",
         partial(counting, stride=None, shape=(1, 3, 16, 16)),
-        FASTEST,
+        is_small=True,
     ),
-    Case(
-        "upsample_argmax", "4x19x128x256 to 512x1024", argmax, cpu={FASTEST: 2}, cuda={FASTEST: 2}
-    ),
+    Case("upsample_argmax", "4x19x128x256 to 512x1024", argmax),
 )

@@ -11,21 +11,9 @@ from torch import Tensor
 
 import pyops
 from pyops import reference
-from pyops.bench.case import (
-    FASTEST,
-    FLOOR,
-    OURS,
-    Call,
-    Case,
-    Workload,
-    compiled,
-    small_case,
-    within,
-)
+from pyops.bench.case import OURS, Case, Workload, within
 from pyops.bench.cases import _inputs
 from pyops.bench.style import TRAINING, Function, Style
-
-_EAGER, _COMPILED = "plain torch", "torch.compile"
 
 
 def _in_16_bits(logits: Tensor, target: Tensor, weight: Tensor | None, **options: Any) -> Tensor:
@@ -49,7 +37,6 @@ def loss(
     reduction: str = "mean",
     label_type: torch.dtype = torch.int64,
     maps: Sequence[Tensor] = (),
-    compiled_peer: bool = False,
 ) -> Workload:
     """From logits at 1 / `stride` of the target's size. Images of one pixel become rows."""
     logits = style.place(_inputs.logits(shape, stride), device)
@@ -74,62 +61,54 @@ def loss(
     theirs = style.either(partial(F.cross_entropy, **options), torch.nn.CrossEntropyLoss(**options))
     functions = {
         OURS: style.either(partial(function, **options), module(**options)),
-        _EAGER: style.widened(peer(theirs), narrow_result=False),
+        **style.torch_peers(style.widened(peer(theirs), narrow_result=False)),
     }
     # Its gradient underflows in float16, and its resize's sums lose too much.
     if style.is_16_bit and (
         style.passes == "forward" or (style.dtype, stride) == (torch.bfloat16, 1)
     ):
-        functions["16-bit torch"] = peer(partial(_in_16_bits, **options))
-    if compiled_peer:
-        forward: dict[str, Call] = {n: partial(f, logits, target) for n, f in functions.items()}
-        forward[_COMPILED] = compiled(functions[_EAGER], logits, target)
-        calls = style.with_passes(forward, logits)
-    else:
-        calls = style.calls(functions, logits, target)
-    passes = 1 + logits.requires_grad  # Each reads them both.
-    moved = (2 * passes - 1) * logits.nbytes + passes * target.nbytes
+        functions["16-bit torch"] = style.uncompiled(peer(partial(_in_16_bits, **options)))
+    calls = style.calls(functions, logits, target)
+    moved = logits.nbytes + target.nbytes
+    if logits.requires_grad:
+        # A CPU writes the gradient as it finds the loss. A GPU reads both inputs again for it.
+        moved += logits.nbytes + (moved if device.type == "cuda" else 0)
     return Workload.of(calls, moved, within(5e-2 if style.is_16_bit else 1e-3))
 
 
-def _cases(stride: int, ratio: float, cuda: dict[str, float]) -> list[Case]:
-    name = "cross_entropy" if stride == 1 else "upsample_cross_entropy"
+def _case(
+    name: str, shape: _inputs.Shape, *, stride: int = 1, is_default: bool = True, **style: Any
+) -> Case:
+    """`style` has the fields that differ from TRAINING."""
+    sizes = "x".join(map(str, shape[:2] if shape[2:] == (1, 1) else shape))
     source = "" if stride == 1 else f" from logits at 1/{stride} size"
-    street = partial(loss, shape=_inputs.STREET, compiled_peer=True)
-    scene = partial(street, shape=(2, 150, 512, 512))
-    variants = {
-        "": ("4x19x512x1024", street, ratio),
-        "/150_classes": ("2x150x512x512", scene, ratio),
-        "/channels_last": (
-            "4x19x512x1024",
-            partial(street, style=replace(TRAINING, layout="channels_last")),
-            ratio / 2,
-        ),
-        "/bfloat16": (
-            "4x19x512x1024",
-            partial(street, style=replace(TRAINING, dtype=torch.bfloat16)),
-            ratio / 2,
-        ),
-    }
-    full = [
-        Case(
-            name + suffix,
-            f"loss and gradient, {size}{source}",
-            partial(build, stride=stride),
-            cpu={FASTEST: wanted},
-            cuda={peer: value * wanted / ratio for peer, value in cuda.items()},
-            is_default=not suffix,
-        )
-        for suffix, (size, build, wanted) in variants.items()
-    ]
-    small = small_case(
-        f"{name}/small",
-        f"loss and gradient, 1x3x16x16{source}",
-        partial(loss, shape=(1, 3, 16, 16), stride=stride),
-        _EAGER,
-        backward=True,
+    scaled = f", scaled by {style['loss_scale']}" if "loss_scale" in style else ""
+    return Case(
+        name,
+        f"loss and gradient, {sizes}{source}{scaled}",
+        partial(loss, style=replace(TRAINING, **style), shape=shape, stride=stride),
+        is_small=shape == _TINY,
+        is_default=is_default,
     )
-    return [*full, small]
 
 
-CASES = (*_cases(1, 5, {_EAGER: 2, FLOOR: 0.8}), *_cases(4, 12, {_EAGER: 10, _COMPILED: 3}))
+_STREET, _SCENE, _TINY = _inputs.STREET, (2, 150, 512, 512), (1, 3, 16, 16)
+_resized = partial(_case, stride=4, is_default=False)
+
+CASES = (
+    _case("cross_entropy", _STREET),
+    _case("cross_entropy/scaled", _STREET, loss_scale=0.4, is_default=False),
+    _case("cross_entropy/channels_last", _STREET, layout="channels_last", is_default=False),
+    _case("cross_entropy/bfloat16", _STREET, dtype=torch.bfloat16, is_default=False),
+    _case("cross_entropy/150_classes", _SCENE, is_default=False),
+    _case("cross_entropy/150_channels_last", _SCENE, layout="channels_last"),
+    _case("cross_entropy/2_classes", (8, 2, 512, 512)),
+    _case("cross_entropy/rows", (256, 1000, 1, 1)),
+    _case("cross_entropy/long_rows", (1024, 3136, 1, 1)),
+    _case("cross_entropy/small", _TINY),
+    _resized("upsample_cross_entropy", _STREET, is_default=True),
+    _resized("upsample_cross_entropy/150_classes", _SCENE),
+    _resized("upsample_cross_entropy/channels_last", _STREET, layout="channels_last"),
+    _resized("upsample_cross_entropy/bfloat16", _STREET, dtype=torch.bfloat16),
+    _resized("upsample_cross_entropy/small", _TINY),
+)

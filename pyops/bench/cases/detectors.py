@@ -13,6 +13,7 @@ from torchvision.models import detection
 import pyops
 from pyops._files import read_state_dict
 from pyops.bench.case import STOCK, Agreement, Case, Workload
+from pyops.bench.cases import _inputs, _training
 from pyops.data.images import read_photo
 
 # Each of a detector's 100 float masks is as large as the photo, and the stock model holds them
@@ -104,6 +105,27 @@ def _inference(
     return Workload(lambda: detect(patched), {STOCK: lambda: detect(stock)}, compare=compare)
 
 
+def training(device: torch.device, photo: Tensor, objects: int = 4) -> Workload:
+    """A step of Mask R-CNN, with seeded weights and a few drawn objects."""
+    pixels, size = photo.to(device), (photo.shape[1], photo.shape[2])
+    stock = detection.maskrcnn_resnet50_fpn(weights_backbone=None).to(device)
+    load_heads(stock, pixels)
+    boxes = _inputs.scaled_boxes(objects, size).to(device)
+    filled = torch.ones(objects, 1, 28, 28, device=device)
+    target = {
+        "boxes": boxes,
+        "labels": torch.arange(1, objects + 1, device=device),
+        "masks": pyops.paste_masks(filled, boxes, size, convention="detectron2").byte(),
+    }
+    patched = copy.deepcopy(stock)
+    pyops.patch(patched)
+    ours, theirs = [
+        _training.step(model, lambda model: sum(model([pixels], [target]).values()))
+        for model in (patched, stock)
+    ]
+    return Workload(ours, {STOCK: theirs}, compare=_training.same_step)
+
+
 def cases(image: Path | None = None, weights: Path | None = None) -> list[Case]:
     """Reads the user's files at once, so that a wrong one is refused before any timing."""
     photo = read_photo(image or Path(skimage.data.data_dir, "astronaut.png"), _LONGEST_SIDE)
@@ -120,10 +142,16 @@ def cases(image: Path | None = None, weights: Path | None = None) -> list[Case]:
             is_model=True,
         ),
         Case(
+            "mask_rcnn/training",
+            "its training step on that photo with 4 objects, seeded weights",
+            partial(training, photo=photo),
+            is_model=True,
+            is_default=False,
+        ),
+        Case(
             "faster_rcnn",
             f"MobileNetV3 {job}, seeded weights",
             partial(_inference, build=light, photo=photo, trained=None),
-            cpu={STOCK: 1.5},
             is_model=True,
             is_default=False,
         ),
@@ -133,7 +161,6 @@ def cases(image: Path | None = None, weights: Path | None = None) -> list[Case]:
             partial(
                 _inference, build=partial(light, box_score_thresh=0), photo=photo, trained=None
             ),
-            cpu={STOCK: 1.5},
             is_model=True,
             is_default=False,
         ),

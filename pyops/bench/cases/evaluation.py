@@ -2,17 +2,17 @@
 
 import contextlib
 import io
-from importlib.util import find_spec
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from torchvision.models.detection.roi_heads import paste_masks_in_image
 
 import pyops
 from pyops.bench.case import Call, Case, Workload, within
-from pyops.bench.cases import _inputs, rle
+from pyops.bench.cases import _inputs, paste_masks, rle
+from pyops.bench.style import USUAL
 
 _SIZE, _OBJECTS, _CATEGORIES = (480, 640), 7, 80
 
@@ -36,6 +36,7 @@ def _encoded(masks: Tensor, boxes: Tensor) -> list[Any]:
 
 
 def scoring(device: torch.device, images: int = 128, count: int = 100) -> Workload:
+    import hotcoco
     from pycocotools.coco import COCO
     from pycocotools.cocoeval import COCOeval
     from pycocotools.mask import area
@@ -64,7 +65,7 @@ def scoring(device: torch.device, images: int = 128, count: int = 100) -> Worklo
             {"id": n, "file_name": "", "height": _SIZE[0], "width": _SIZE[1]} for n in range(images)
         ],
         "annotations": [own | {"id": i} for i, own in enumerate(objects, 1)],
-        "categories": [{"id": key} for key in range(_CATEGORIES)],
+        "categories": [{"id": key, "name": str(key)} for key in range(_CATEGORIES)],
     }
 
     def records(encode: Any) -> list[dict[str, Any]]:
@@ -75,28 +76,35 @@ def scoring(device: torch.device, images: int = 128, count: int = 100) -> Worklo
         comparison = Comparison(CocoFile.of(content, Path()), records(_encoded), "segm")
         return torch.tensor(comparison.summary().stats)
 
-    def theirs() -> Tensor:
-        found = records(lambda *given: rle.encode(paste_masks_in_image(*given, _SIZE)[:, 0] > 0.5))
+    def pycocotools_truth(content: dict[str, Any]) -> Any:
+        truth = COCO()
+        truth.dataset = content
+        truth.createIndex()
+        return truth
+
+    paste = paste_masks.windowed(USUAL, _SIZE, 0.5, "torchvision")
+
+    def theirs(library: str, read_truth: Any, evaluator: Any) -> Tensor:
+        found = records(lambda *given: rle.encode(library, paste(*given)))
         with contextlib.redirect_stdout(io.StringIO()):
-            truth = COCO()
-            truth.dataset = content
-            truth.createIndex()
-            evaluation = COCOeval(truth, truth.loadRes(found), "segm")
+            truth = read_truth(content)
+            evaluation = evaluator(truth, truth.loadRes(found), "segm")
             evaluation.evaluate()
             evaluation.accumulate()
             evaluation.summarize()
         return torch.tensor(evaluation.stats, dtype=torch.float32)
 
-    peers: dict[str, Call] = {"pycocotools": theirs}
+    peers: dict[str, Call] = {
+        "pycocotools": partial(theirs, "pycocotools", pycocotools_truth, COCOeval),
+        "hotcoco": partial(theirs, "hotcoco", hotcoco.COCO, hotcoco.COCOeval),
+    }
     return Workload(ours, peers, None, within(1e-6))
 
 
 _CASE = Case(
     "segmentation_ap",
-    "128 images of 100 masks at 480x640, to COCO's figures; the peer is given torchvision's paste",
+    "128 images of 100 masks at 480x640, to COCO's figures; peers paste in windows first",
     scoring,
-    cpu={"pycocotools": 30},
-    cuda={"pycocotools": 30},
     is_default=False,
 )
-CASES = [_CASE] if find_spec("hotcoco") and find_spec("pycocotools") else []
+CASES = [_CASE] if {"hotcoco", "pycocotools"} <= set(rle.LIBRARIES) else []

@@ -10,12 +10,12 @@ from torchvision.models.detection import roi_heads
 
 import pyops
 from pyops import reference
-from pyops.bench.case import FASTEST, OURS, Agreement, Case, Workload, small_case, within
+from pyops.bench.case import OURS, Agreement, Case, Workload, within
 from pyops.bench.cases import _inputs
 from pyops.bench.style import TRAINING, USUAL, Function, Style
 
 _POSE = (256, 17, 64, 48)
-_BARE, _PLAIN, _VITPOSE = "bare torch.max", "plain torch", "transformers"
+_BARE, _VITPOSE = "bare torch.max", "transformers"
 
 
 def _gaussians(shape: _inputs.Shape) -> Tensor:
@@ -42,7 +42,7 @@ def decoding(
     maps = style.place(_gaussians(shape), device)
     functions: dict[str, Function] = {
         OURS: partial(pyops.decode_heatmaps, refine="gaussian" if refined else "none"),
-        _PLAIN: reference.decode_heatmaps if refined else reference.largest_pixels,
+        **style.torch_peers(reference.decode_heatmaps if refined else reference.largest_pixels),
     }
     if bare_peer:
         functions[_BARE] = lambda maps: torch.max(maps.flatten(2), dim=2).values
@@ -71,7 +71,7 @@ def expectation(
 ) -> Workload:
     maps = style.place(_gaussians(shape).mul_(10), device)
     plain = style.widened(reference.soft_argmax, narrow_result=False)
-    calls = style.calls({OURS: pyops.soft_argmax, _PLAIN: plain}, maps)
+    calls = style.calls({OURS: pyops.soft_argmax, **style.torch_peers(plain)}, maps)
     moved = maps.nbytes * (3 if maps.requires_grad else 1)
     return Workload.of(calls, moved, within(style.tolerance(1e-4)))
 
@@ -114,7 +114,7 @@ def peaks(
     k: int = 100,
 ) -> Workload:
     maps = style.place(torch.randn(shape).sub_(6).sigmoid_(), device)
-    functions = {OURS: pyops.heatmap_peaks, _PLAIN: reference.heatmap_peaks}
+    functions = {OURS: pyops.heatmap_peaks, **style.torch_peers(reference.heatmap_peaks)}
     return Workload.of(style.calls(functions, maps, k), maps.nbytes, _same_ranking)
 
 
@@ -123,31 +123,29 @@ CASES = (
         "decode_heatmaps",
         "256x17x64x48",
         partial(decoding, bare_peer=True),
-        cpu={_BARE: 3, _PLAIN: 2},
-        cuda={_PLAIN: 3},
     ),
-    Case("decode_heatmaps/udp", "the same with ViTPose's blur", udp_decoding, cpu={_VITPOSE: 50}),
-    small_case(
+    Case("decode_heatmaps/udp", "the same with ViTPose's blur", udp_decoding),
+    Case(
+        "decode_heatmaps/large",
+        "1x17x256x256",
+        partial(decoding, shape=(1, 17, 256, 256), bare_peer=True),
+        is_default=False,
+    ),
+    Case(
         "decode_heatmaps/small",
         "1x17x64x48",
         partial(decoding, shape=(1, *_POSE[1:]), bare_peer=True),
-        FASTEST,
+        is_small=True,
     ),
     Case(
         "soft_argmax",
         "256x17x64x48, forward and backward",
         expectation,
-        cpu={FASTEST: 2},
-        cuda={FASTEST: 2},
     ),
     Case(
         "heatmaps_to_keypoints",
         "20 people of 16 to 600 px, 17x56x56",
         keypoints,
-        cpu={"torchvision": 10},
-        cuda={"torchvision": 20},
     ),
-    Case(
-        "heatmap_peaks", "the top 100 of 4x80x128x128", peaks, cpu={FASTEST: 2}, cuda={FASTEST: 2}
-    ),
+    Case("heatmap_peaks", "the top 100 of 4x80x128x128", peaks),
 )

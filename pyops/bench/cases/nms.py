@@ -1,14 +1,44 @@
 """Non-maximum suppression of proposals."""
 
 from functools import partial
+from typing import Any
 
+import numpy as np
 import torch
 import torchvision
+from torch import Tensor
 
 import pyops
-from pyops.bench.case import FASTEST, OURS, Case, Workload, small_case, within
-from pyops.bench.cases import _inputs, _onnx_runtime
+from pyops.bench.case import OURS, Call, Case, Workload, within
+from pyops.bench.cases import _inputs, _runtimes
 from pyops.bench.style import USUAL, Function, Style
+
+
+def _with_runtimes(
+    threshold: float,
+    max_output: int | None,
+    boxes: Tensor,
+    scores: Tensor,
+    classes: Tensor | None = None,
+) -> dict[str, Call]:
+    """ONNX takes a row of scores for each class, and gives the kept boxes class by class."""
+    rows = scores[None]
+    if classes is not None:
+        rows = scores.where(classes == classes.unique()[:, None], -1)
+    falling = -scores.numpy()
+
+    def in_order(selected: Any) -> Any:
+        kept = selected[:, 2]
+        return kept if classes is None else kept[np.argsort(falling[kept])][:max_output]
+
+    limits = max_output or len(boxes), threshold, -0.5
+    return _runtimes.peers(
+        "NonMaxSuppression",
+        boxes[None],
+        rows[None],
+        constants=tuple(torch.tensor([limit]) for limit in limits),
+        finish=in_order,
+    )
 
 
 def suppression(
@@ -37,12 +67,8 @@ def suppression(
     if classes:  # It loops over them.
         functions["torchvision"] = style.uncompiled(functions["torchvision"])
     calls = style.calls(functions, *arguments)
-    if _onnx_runtime.can_run(device, style) and not classes:
-        limits = torch.tensor([max_output or count]), torch.tensor([threshold])
-        node = _onnx_runtime.operator(
-            "NonMaxSuppression", boxes[None], arguments[1][None, None], *limits
-        )
-        calls[_onnx_runtime.NAME] = lambda: node()[:, 2]
+    if _runtimes.can_run(device, style):
+        calls |= _with_runtimes(threshold, max_output, *arguments)
     return Workload.of(calls, None, within(0))
 
 
@@ -51,20 +77,16 @@ CASES = (
         "nms",
         "5000 boxes at 0.7",
         suppression,
-        cpu={"torchvision": 10, FASTEST: 2},
-        cuda={"torchvision": 2},
     ),
     Case(
         "nms/batched",
         "the same in 80 classes",
         partial(suppression, classes=80),
-        cpu={"torchvision": 4},
-        cuda={"torchvision": 2},
     ),
-    small_case(
+    Case(
         "nms/small",
         "10 boxes",
         partial(suppression, count=10),
-        "torchvision",
+        is_small=True,
     ),
 )

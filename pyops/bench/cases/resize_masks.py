@@ -10,10 +10,10 @@ from torch import Tensor
 
 import pyops
 from pyops import reference
-from pyops.bench.case import FASTEST, OURS, Case, Workload, compiled, small_case, within
+from pyops.bench.case import OURS, Case, Workload, within
 from pyops.bench.style import USUAL, Function, Style
 
-_PLAIN, _PROCESSOR = "plain torch", "transformers"
+_PROCESSOR = "transformers"
 _PHOTO = (3000, 4000)
 
 
@@ -47,7 +47,6 @@ def resize(
     size: tuple[int, int] = (480, 640),
     padded: bool = True,
     processor_peer: bool = False,
-    compiled_peer: bool = False,
 ) -> Workload:
     """With `padded`, the image's longer side fills an input of four times the masks' side."""
     masks = style.place(_logits(prompts, side), device)
@@ -61,30 +60,28 @@ def resize(
 
     functions: dict[str, Function] = {
         OURS: partial(pyops.resize_masks, image_size=size, **sizes),
-        _PLAIN: plain,
+        **style.torch_peers(plain),
     }
     if processor_peer and find_spec("transformers"):
         functions[_PROCESSOR] = _processor(size, sizes)
     calls = style.calls(functions, masks)
-    if compiled_peer:
-        calls["torch.compile"] = compiled(plain, masks)
     # The floor counts the images alone: a crop or a shrinking leaves some of the masks unread.
     return Workload.of(calls, 3 * prompts * size[0] * size[1], within(style.tolerance(1e-5)))
 
 
-def _case(name: str, title: str, **options: Any) -> Case:
-    build = partial(resize, processor_peer=True, compiled_peer=True, **options)
-    targets = {_PROCESSOR: 10, FASTEST: 2}
-    return Case(f"resize_masks{name}", title, build, targets, targets, is_default=not name)
+def _case(name: str, title: str, *, is_default: bool = False, **options: Any) -> Case:
+    build = partial(resize, processor_peer=True, **options)
+    return Case(f"resize_masks{name}", title, build, is_default=is_default)
 
 
 CASES = (
-    _case("", "SAM's 16x3 masks of 256x256 to 480x640"),
-    _case("/sam2", "the same in SAM 2's one resize", padded=False),
+    _case("", "SAM's 16x3 masks of 256x256 to 480x640", is_default=True),
+    _case("/sam2", "the same in SAM 2's one resize", padded=False, is_default=True),
+    _case("/one_prompt", "the same for 1x3 masks", prompts=1, padded=False, is_default=True),
     _case("/photo", "SAM's 2x3 masks to 3000x4000", prompts=2, size=_PHOTO),
     _case("/photo_sam2", "the same in one resize", prompts=2, size=_PHOTO, padded=False),
     _case("/down", "SAM's 16x3 masks to 120x160", size=(120, 160)),
-    _case("/down_sam2", "the same in one resize", size=(120, 160), padded=False),
+    _case("/down_sam2", "the same in one resize", size=(120, 160), padded=False, is_default=True),
     _case("/many", "1000x3 masks of 32x32 to 45x60", prompts=1000, side=32, size=(45, 60)),
     _case(
         "/many_sam2", "the same in one resize", prompts=1000, side=32, size=(45, 60), padded=False
@@ -93,10 +90,10 @@ CASES = (
         _case(f"/{name}", f"SAM's 16x3 masks to 480x640, {name}", style=Style(getattr(torch, name)))
         for name in ("float16", "bfloat16", "float64")
     ],
-    small_case(
+    Case(
         "resize_masks/small",
         "1x3 masks of 16x16 to 32x32, in one resize",
         partial(resize, prompts=1, side=16, size=(32, 32), padded=False),
-        _PLAIN,
+        is_small=True,
     ),
 )

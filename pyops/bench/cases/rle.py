@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
@@ -11,27 +12,29 @@ from torch import Tensor
 
 import pyops
 from pyops import reference
-from pyops.bench.case import FASTEST, OURS, Agreement, Case, Workload, within
+from pyops.bench.case import OURS, Agreement, Case, Workload, within
 from pyops.bench.cases import _inputs, paste_masks
 from pyops.bench.style import LAYOUTS, USUAL, Function, Style
 from pyops.ops.paste_masks import Convention
 
-_COCO = "pycocotools"
+#: The installed libraries that have pycocotools' `mask` module.
+LIBRARIES = [name for name in ("pycocotools", "hotcoco") if find_spec(name)]
 _SIZE = (800, 1333)
 
 
-def encode(masks: Tensor) -> list[Any]:
-    from pycocotools.mask import encode
+def _mask_module(library: str) -> Any:
+    return import_module(f"{library}.mask")
 
+
+def encode(library: str, masks: Tensor) -> list[Any]:
     # Torch transposes far faster than NumPy, and on the masks' device.
     columns = masks.transpose(1, 2).contiguous().view(torch.uint8).cpu()
-    return encode(np.asfortranarray(columns.numpy().T))
+    return _mask_module(library).encode(np.asfortranarray(columns.numpy().T))
 
 
 def _same_masks(ours: list[Any], theirs: list[Any]) -> Agreement:
     """A probability that rounds to the other side of the threshold changes a pixel."""
-    from pycocotools.mask import decode
-
+    decode = _mask_module(LIBRARIES[0]).decode
     pairs = zip(ours, theirs, strict=True)
     changed = sum(int((decode(a) != decode(b)).sum()) for a, b in pairs if a != b)
     pixels = len(ours) * math.prod(ours[0]["size"])
@@ -51,8 +54,9 @@ def _dense(
     return LAYOUTS[style.layout](dense[None])[0]
 
 
-def _if_installed(peer: Function) -> dict[str, Function]:
-    return {_COCO: peer} if find_spec("pycocotools") else {}
+def _with_each_library(peer: Function) -> dict[str, Function]:
+    """`peer` takes the library's name first."""
+    return {library: partial(peer, library) for library in LIBRARIES}
 
 
 def pasting(
@@ -67,10 +71,10 @@ def pasting(
 ) -> Workload:
     masks = style.place(smooth_masks(count, side, blobs), device)
     boxes = _inputs.beside(_inputs.scaled_boxes(count, size), masks)
-    _, paste = paste_masks.peer(style, size, 0.5, convention)
+    paste = paste_masks.windowed(style, size, 0.5, convention)
     functions: dict[str, Function] = {
         OURS: partial(pyops.paste_masks_rle, image_size=size, convention=convention),
-        **_if_installed(lambda *given: encode(paste(*given))),
+        **_with_each_library(lambda library, *given: encode(library, paste(*given))),
     }
     return Workload.of(style.calls(functions, masks, boxes), None, _same_masks)
 
@@ -84,7 +88,7 @@ def encoding(
     blobs: int = 5,
 ) -> Workload:
     masks = _dense(device, style, count, size, blobs)
-    calls = style.calls({OURS: pyops.encode_rle, **_if_installed(encode)}, masks)
+    calls = style.calls({OURS: pyops.encode_rle, **_with_each_library(encode)}, masks)
     return Workload.of(calls, masks.nbytes, _same_masks)
 
 
@@ -99,36 +103,43 @@ def overlaps(
 ) -> Workload:
     a, b = [_dense(device, style, count, size, blobs) for count in counts]
 
-    def with_pycocotools(a: Any, b: Any) -> Any:
-        from pycocotools.mask import iou
-
-        return iou(*((a, b) if encoded else (encode(a), encode(b))), [0] * len(b))
+    def with_library(library: str, a: Any, b: Any) -> Any:
+        if not encoded:
+            a, b = encode(library, a), encode(library, b)
+        return _mask_module(library).iou(a, b, [0] * len(b))
 
     functions: dict[str, Function] = {
         OURS: pyops.mask_iou,
-        **_if_installed(style.uncompiled(with_pycocotools)),
+        **_with_each_library(style.uncompiled(with_library)),
     }
     if encoded:
         calls = style.calls(functions, pyops.encode_rle(a), pyops.encode_rle(b))
         return Workload.of(calls, None, within(1e-6))
-    calls = style.calls({**functions, "plain torch": reference.mask_iou}, a, b)
+    calls = style.calls(functions | style.torch_peers(reference.mask_iou), a, b)
     return Workload.of(calls, a.nbytes + b.nbytes, within(1e-6))
 
 
 CASES = (
     Case(
         "paste_masks_rle",
-        "100 masks at 800x1333; the peer is given torchvision's paste",
+        "100 masks at 800x1333; peers paste in windows first",
         pasting,
-        cpu={_COCO: 100},
-        cuda={_COCO: 50},
     ),
-    Case("encode_rle", "100 masks of 800x1333", encoding, cpu={FASTEST: 2}, cuda={FASTEST: 2}),
+    Case("encode_rle", "100 masks of 800x1333", encoding),
+    Case(
+        "encode_rle/fortran",
+        "the same stored column by column, as the peers want them",
+        partial(encoding, style=Style(layout="transposed")),
+    ),
+    Case(
+        "encode_rle/large",
+        "3 masks of 3000x4000",
+        partial(encoding, count=3, size=(3000, 4000)),
+        is_default=False,
+    ),
     Case(
         "mask_iou",
         "100 against 25 dense masks of 800x1333",
         overlaps,
-        cpu={FASTEST: 2},
-        cuda={FASTEST: 2},
     ),
 )

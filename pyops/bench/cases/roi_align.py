@@ -10,19 +10,22 @@ from torch import Tensor
 
 import pyops
 from pyops import reference
-from pyops.bench.case import FASTEST, OURS, Call, Case, Workload, compiled, small_case, within
-from pyops.bench.cases import _inputs, _onnx_runtime
+from pyops.bench.case import COMPILED, OURS, PLAIN, Call, Case, Workload, within
+from pyops.bench.cases import _inputs, _runtimes
 from pyops.bench.style import TRAINING, USUAL, Function, Style
 
+_TENSOR_ROI_ALIGN = inspect.unwrap(import_module("torchvision.ops.roi_align")._roi_align)
 _STRIDES = (4, 8, 16, 32)
 # Peers place their samples in float32 by other steps, and a map of noise is steep.
 _TOLERANCE = 5e-4
+# For backward, the compiled peer keeps several tensors with a value for each sample.
+_MOST_COMPILED_SAMPLES = 1e8
 
 
-def _with_onnx_runtime(
+def _with_runtimes(
     input: Tensor, boxes: Tensor, bins: tuple[int, int], scale: float, ratio: int, aligned: bool
-) -> Call:
-    return _onnx_runtime.operator(
+) -> dict[str, Call]:
+    return _runtimes.peers(
         "RoiAlign",
         input,
         boxes[:, 1:].contiguous(),
@@ -35,12 +38,11 @@ def _with_onnx_runtime(
     )
 
 
-def _compiled_torchvision(
+def _in_tensor_operations(
     input: Tensor, boxes: Tensor, bins: tuple[int, int], scale: float, ratio: int, aligned: bool
-) -> Call:
-    """Torchvision's RoIAlign in tensor operations, which it compiles for deterministic mode."""
-    function = inspect.unwrap(import_module("torchvision.ops.roi_align")._roi_align)
-    return compiled(function, input, boxes, scale, *bins, ratio, aligned)
+) -> Tensor:
+    """The RoIAlign that torchvision compiles for deterministic mode."""
+    return _TENSOR_ROI_ALIGN(input, boxes, scale, *bins, ratio, aligned)
 
 
 def map_and_boxes(
@@ -68,9 +70,13 @@ def one_level(
     aligned: bool = False,
     clustered: bool = False,
     plain_peer: bool = False,
-    compiled_peer: bool = False,
+    objects: tuple[int, float] | None = None,
 ) -> Workload:
+    """`objects` is how many objects the boxes gather round, and their side in pixels."""
     input, boxes = map_and_boxes(device, style, count, shape, stride, clustered)
+    if objects:
+        size = int(shape[2] * stride), int(shape[3] * stride)
+        boxes[:, 1:] = _inputs.round_objects(count, size, *objects)
     options = bins, 1 / stride, ratio, aligned
 
     def bind(function: Function) -> Function:
@@ -82,12 +88,14 @@ def one_level(
         "torchvision": style.widened(theirs),
     }
     if plain_peer:
-        functions["plain torch"] = style.uncompiled(style.widened(bind(reference.roi_align)))
+        functions[PLAIN] = style.uncompiled(style.widened(bind(reference.roi_align)))
+    # With adaptive sampling, that peer samples the whole map for every bin.
+    samples = count * shape[1] * bins[0] * bins[1] * ratio**2
+    if ratio > 0 and samples <= _MOST_COMPILED_SAMPLES:
+        functions[COMPILED] = style.widened(bind(_in_tensor_operations))
     calls = style.calls(functions, input, boxes)
-    if compiled_peer:
-        calls["torch.compile"] = _compiled_torchvision(input, boxes, *options)
-    if _onnx_runtime.can_run(device, style):
-        calls[_onnx_runtime.NAME] = _with_onnx_runtime(input, boxes, *options)
+    if _runtimes.can_run(device, style):
+        calls |= _with_runtimes(input, boxes, *options)
     pooled = count * shape[1] * bins[0] * bins[1] * style.dtype.itemsize
     moved = (input.nbytes + pooled) * (2 if style.passes == "both" else 1)
     # Float32 places a sample less exactly the further out it is.
@@ -104,14 +112,18 @@ def pyramid(
     bins: tuple[int, int] = (7, 7),
     ratio: int = 2,
     clustered: bool = False,
+    objects: tuple[int, float] | None = None,
 ) -> Workload:
-    """`shape` has the images' height and width."""
+    """`shape` has the images' height and width. `objects` is for each image, as in `one_level`."""
     size = shape[2:]
     maps = {
         str(stride): style.place(torch.randn(*shape[:2], *[-(-s // stride) for s in size]), device)
         for stride in _STRIDES
     }
-    every_box = _inputs.beside(_inputs.scaled_boxes(count, size, clustered), maps["4"])
+    if objects:
+        boxes = [_inputs.round_objects(count // shape[0], size, *objects) for _ in range(shape[0])]
+    else:
+        boxes = list(_inputs.scaled_boxes(count, size, clustered).tensor_split(shape[0]))
     ours, theirs = [
         partial(module.MultiScaleRoIAlign(list(maps), bins, ratio), image_shapes=[size] * shape[0])
         for module in (pyops.nn, torchvision.ops)
@@ -125,57 +137,78 @@ def pyramid(
         OURS: style.either(function, ours),
         "torchvision": style.uncompiled(style.widened(theirs)),
     }
-    calls = style.calls(functions, maps, list(every_box.tensor_split(shape[0])))
+    calls = style.calls(functions, maps, [_inputs.beside(own, maps["4"]) for own in boxes])
     # Forward need not read the pixels that no box covers, so it counts for its output alone.
-    moved = count * shape[1] * bins[0] * bins[1] * style.dtype.itemsize
-    if style.passes == "both":
-        moved = 2 * moved + sum(level.nbytes for level in maps.values())
+    pooled = count * shape[1] * bins[0] * bins[1] * style.dtype.itemsize
+    backward = pooled + sum(level.nbytes for level in maps.values())
+    moved = {"forward": pooled, "backward": backward, "both": pooled + backward}[style.passes]
     tolerance = _TOLERANCE * max(*size, 1344) / 1344
     return Workload.of(calls, moved, within(style.tolerance(tolerance)))
 
 
+_HEAD_FORWARD = partial(
+    pyramid, style=Style(interface="module"), count=100, shape=(1, 256, 800, 1344), clustered=True
+)
+_HEAD_BACKWARD = partial(pyramid, style=Style(passes="backward", interface="module"))
 _SMALL = partial(one_level, count=1, shape=(1, 16, 32, 32))
 
 CASES = (
     Case(
         "roi_align",
         "2x256x200x336, 1024 boxes of 16 to 600 px at scale 1/4, 7x7, ratio 2",
-        partial(one_level, plain_peer=True, compiled_peer=True),
-        cpu={"torchvision": 12, FASTEST: 2},
-        cuda={"torchvision": 3, FASTEST: 2},
+        partial(one_level, plain_peer=True),
     ),
     Case(
         "roi_align/channels_last",
         "the same from a channels-last map",
         partial(one_level, style=Style(layout="channels_last")),
-        cpu={"torchvision": 20},
-        cuda={"torchvision": 3},
     ),
     Case(
         "roi_align/backward",
         "the backward pass alone",
         partial(one_level, style=Style(passes="backward"), plain_peer=True),
-        cpu={"torchvision": 30, FASTEST: 2},
-        cuda={"torchvision": 3, FASTEST: 2},
     ),
     Case(
         "roi_align/four_levels",
         "MultiScaleRoIAlign on the same boxes, forward and backward",
         partial(pyramid, style=Style(passes="both", interface="module")),
-        cpu={"torchvision": 15},
-        cuda={"torchvision": 5},
     ),
-    small_case(
-        "roi_align/one_box",
-        "1x16x32x32",
-        _SMALL,
-        "torchvision",
+    Case(
+        "roi_align/one_level",
+        "1x256x50x84, 1000 boxes on 12 objects of 300 px at scale 1/16, 7x7",
+        partial(one_level, count=1000, shape=(1, 256, 50, 84), stride=16, objects=(12, 300)),
     ),
-    small_case(
+    Case(
+        "roi_align/four_levels_forward",
+        "MultiScaleRoIAlign, one 800x1344 image, 100 clustered boxes, 7x7",
+        _HEAD_FORWARD,
+    ),
+    Case("roi_align/mask_head", "the same at 14x14", partial(_HEAD_FORWARD, bins=(14, 14))),
+    Case(
+        "roi_align/box_head_backward",
+        "its backward pass, 2 images, 1024 boxes on 4 objects of 150 px, 7x7",
+        partial(_HEAD_BACKWARD, objects=(2, 150)),
+    ),
+    Case(
+        "roi_align/mask_head_backward",
+        "its backward pass, 2 images, 256 boxes on 2 objects of 32 px, 14x14",
+        partial(_HEAD_BACKWARD, count=256, bins=(14, 14), objects=(1, 32)),
+    ),
+    Case(
+        "roi_align/mask_head_backward_40",
+        "the same with 40 boxes",
+        partial(_HEAD_BACKWARD, count=40, bins=(14, 14), objects=(1, 32)),
+    ),
+    Case(
+        "roi_align/one_bin",
+        "1x3x200x336, 20,000 boxes at scale 1/4, 1x1, ratio 2",
+        partial(one_level, count=20_000, shape=(1, 3, 200, 336), bins=(1, 1), plain_peer=True),
+    ),
+    Case("roi_align/one_box", "1x16x32x32", _SMALL, is_small=True),
+    Case(
         "roi_align/one_box_backward",
         "1x16x32x32, forward and backward",
         partial(_SMALL, style=TRAINING),
-        "torchvision",
-        backward=True,
+        is_small=True,
     ),
 )

@@ -1,15 +1,16 @@
 """RoIPool with its gradient."""
 
 from functools import partial
+from typing import Any
 
 import torch
 import torchvision
 
 import pyops
-from pyops.bench.case import OURS, Case, Workload, small_case, within
-from pyops.bench.cases import _inputs
+from pyops.bench.case import OURS, Case, Workload, within
+from pyops.bench.cases import _inputs, _runtimes
 from pyops.bench.cases.roi_align import map_and_boxes
-from pyops.bench.style import TRAINING, Style
+from pyops.bench.style import TRAINING, USUAL, Style
 
 
 def pooling(
@@ -31,6 +32,9 @@ def pooling(
         for ops, modules in [(pyops, pyops.nn), (torchvision.ops, torchvision.ops)]
     ]
     calls = style.calls({OURS: ours, "torchvision": style.widened(theirs)}, input, boxes)
+    if _runtimes.can_run(device, style):
+        options: dict[str, Any] = {"pooled_shape": bins, "spatial_scale": 1 / stride}
+        calls |= _runtimes.peers("MaxRoiPool", input, boxes, **options)
     moved = input.nbytes + count * shape[1] * bins[0] * bins[1] * style.dtype.itemsize
     return Workload.of(calls, moved * (1 + input.requires_grad), within(style.tolerance(1e-4)))
 
@@ -40,22 +44,18 @@ CASES = (
         "roi_pool",
         "forward and backward, 2x256x50x84, 512 boxes of 16 to 600 px at scale 1/16, 7x7",
         pooling,
-        cpu={"torchvision": 10},
-        cuda={"torchvision": 2},
     ),
+    Case("roi_pool/forward", "the forward pass alone", partial(pooling, style=USUAL)),
     Case(
         "roi_pool/fine",
-        "the same on RoIAlign's map and boxes",
+        "forward and backward on RoIAlign's map and boxes",
         partial(pooling, count=1024, shape=(2, 256, 200, 336), stride=4),
-        cpu={"torchvision": 10},
-        cuda={"torchvision": 2},
         is_default=False,
     ),
-    small_case(
+    Case(
         "roi_pool/one_box",
         "forward and backward, 1x16x32x32",
         partial(pooling, count=1, shape=(1, 16, 32, 32)),
-        "torchvision",
-        backward=True,
+        is_small=True,
     ),
 )

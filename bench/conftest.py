@@ -1,0 +1,3 @@
+from pyops.bench import allocator
+
+allocator.give_torch_huge_pages()

@@ -1,0 +1,31 @@
+"""One step of training, for a stock model and a patched one."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pyops.bench.case import Agreement, Call
+
+
+def step(model: nn.Module, loss: Callable[[Any], Tensor]) -> Call:
+    optimiser = torch.optim.SGD(model.train().parameters(), lr=1e-4, momentum=0.9)
+
+    def call() -> tuple[Tensor, list[Any]]:
+        torch.manual_seed(0)  # For dropout, and for the boxes that a detector samples.
+        optimiser.zero_grad()
+        value = loss(model)
+        value.backward()
+        optimiser.step()
+        return value.detach(), [parameter.grad for parameter in model.parameters()]
+
+    return call
+
+
+def same_step(ours: Any, theirs: Any) -> Agreement:
+    loss = float((ours[0] / theirs[0] - 1).abs())
+    first, second = [torch.cat([grad.flatten() for grad in own[1]]) for own in (ours, theirs)]
+    gradient = float((first - second).norm() / second.norm())
+    detail = f"the loss differs by {loss:.0e} of itself, and the gradient by {gradient:.0e}"
+    return Agreement(loss < 1e-3 and gradient < 1e-2, detail)

@@ -1,0 +1,63 @@
+"""Saved runs: opening them, holding them against the targets, and the docs' tables."""
+
+import json
+from pathlib import Path
+
+import pytest
+from rich.console import Console
+
+from bench import tables, targets
+from pyops.bench import cases, measure, results, table
+from tests.bench.test_sweep import record
+
+FORMAT_1 = sorted((Path(__file__).parent / "format_1").glob("*.json"))
+
+
+def holds(new, old):
+    if isinstance(old, dict):
+        return all(holds(new[key], value) for key, value in old.items() if key != "format")
+    if isinstance(old, list):
+        return all(holds(*pair) for pair in zip(new, old, strict=True))
+    return new == old
+
+
+@pytest.mark.parametrize("path", FORMAT_1, ids=lambda path: path.stem)
+def test_format_1_opens_whole(path):
+    run = results.load(path)
+    assert run["format"] == results.FORMAT
+    assert holds(run, json.loads(path.read_text()))
+    console = Console(record=True, width=200)
+    console.print(table.render(run))
+    assert run["cases"][0]["name"] in console.export_text()
+
+
+@pytest.mark.parametrize("content", ["", "[]", '{"format": 1}', '{"format": 99, "cases": []}'])
+def test_another_file_is_named(content, tmp_path):
+    (tmp_path / "mine.json").write_text(content)
+    with pytest.raises(ValueError, match=r"mine\.json is not a"):
+        results.load(tmp_path / "mine.json")
+
+
+def test_a_case_meets_its_target_by_ratio_floor_or_allowance():
+    run = record((2000, 4000), (1000, 1500), (2000, 3000), (30, 10), (60, 10))
+    met = {verdict.case: verdict.met for verdict in targets.verdicts(run)}
+    assert met == {"op/0": True, "op/1": True, "op/2": False, "op/3": True, "op/4": False}
+
+
+def test_targets_name_real_cases():
+    names = {name for further in targets.FURTHER.values() for name in further}
+    assert names - {case.name for case in cases.select()} <= {"segformer"}  # It needs transformers.
+
+
+def test_the_docs_tables_are_those_of_the_published_runs():
+    stale = [page.name for page, text in tables.current_pages().items() if text != page.read_text()]
+    assert stale == [], "run `make tables`"
+
+
+@pytest.mark.parametrize("path", [tables.CASES, tables.SWEEP], ids=lambda path: path.stem)
+def test_the_published_runs_were_fair(path):
+    run = results.load(path)
+    rows = [row for case in run["cases"] for row in case["contenders"].values()]
+    assert run["torch_huge_pages"]
+    assert results.all_agree(run)
+    assert min(row["calls"] for row in rows if "seconds" in row) >= measure.ROUNDS
