@@ -121,7 +121,7 @@ void backward_resized(const Problem& problem, Context& context) {
     const int64_t strips = std::max(std::min(ceil_div<int64_t>(workers, images), height),
                                     std::min(ceil_div<int64_t>(4 * workers, images), height / 16));
     const Tasks tasks(images * strips, cost(problem.logits));
-    const Columns<A>* columns = Columns<A>::of(problem.logits, context);
+    const Columns<A>* columns = columns_of<A>(problem.logits, context);
     const PerWorker<A> memory(context, tasks,
                               2 * row_size(problem.logits) + RowPair<T>::size(problem.logits));
     tasks.run([&](int64_t task, int worker) {

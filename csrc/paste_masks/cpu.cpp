@@ -7,9 +7,9 @@
 namespace pyops::paste_masks {
 namespace {
 
-// Writes `rows` of image n. `samples` and `stretched` have room for one and two image rows.
+// Writes `rows` of image n.
 template <class In, class Out, class A>
-void paste_strip(const Problem& problem, int64_t n, Range rows, Sample<A>* samples, A* stretched) {
+void paste_strip(const Problem& problem, int64_t n, Range rows, RowMemory<A>& memory) {
   const Placement<A> placement = place<A>(problem, n);
   const Finish<Out, A> finish(problem);
   const int64_t width = problem.images.size[2];
@@ -21,7 +21,7 @@ void paste_strip(const Problem& problem, int64_t n, Range rows, Sample<A>* sampl
 
   const Range inside = rows.intersect(placement.y.window), columns = placement.x.window;
   if (inside.empty()) return fill(rows.begin * width, rows.end * width);
-  RowMaker<In> maker(problem, n, placement, samples, stretched);
+  RowMaker<In> maker(problem, n, placement, memory);
   int64_t written = rows.begin * width;
   for (int y = inside.begin; y < inside.end; ++y) {
     fill(written, y * width + columns.begin);
@@ -32,16 +32,15 @@ void paste_strip(const Problem& problem, int64_t n, Range rows, Sample<A>* sampl
 }
 
 template <class In, class Out>
-void paste(const Problem& problem, Context& context) {
+void paste(const Problem& problem) {
   using A = Acc<In>;
   const int64_t count = problem.images.size[0];
   const int height = problem.images.size[1], width = problem.images.size[2];
   const int64_t image_bytes = int64_t(height) * width * sizeof(Out);
   const cpu::Strips strips(count, height, image_bytes, count * (2000 + image_bytes / 16.0));
-  const cpu::PerWorker<Sample<A>> samples(context, strips.tasks, width);
-  const cpu::PerWorker<A> stretched(context, strips.tasks, 2 * width);
+  std::vector<RowMemory<A>> memory(strips.tasks.workers());
   strips.run([&](int64_t n, Range rows, int worker) {
-    paste_strip<In, Out>(problem, n, rows, samples[worker], stretched[worker]);
+    paste_strip<In, Out>(problem, n, rows, memory[worker]);
   });
 }
 
@@ -77,8 +76,8 @@ void gather_mask(const Problem& problem, int64_t n, Sample<A>* samples, A* __res
 
 }  // namespace
 
-void forward(const Problem& problem, Context& context) {
-  dispatch_forward(problem, [&]<class In, class Out>() { paste<In, Out>(problem, context); });
+void forward(const Problem& problem, Context&) {
+  dispatch_forward(problem, [&]<class In, class Out>() { paste<In, Out>(problem); });
 }
 
 void backward(const Problem& problem, Context& context) {

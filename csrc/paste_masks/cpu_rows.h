@@ -2,27 +2,38 @@
 // stretched to the box's width, so a pixel costs one vector blend.
 #pragma once
 
+#include <vector>
+
+#include "common/cpu/columns.h"
+#include "common/cpu/copy.h"
 #include "common/cpu/vector_math.h"
 #include "paste_masks/math.h"
 
 namespace pyops::paste_masks {
 
+// What a worker reuses from mask to mask.
+template <class A>
+struct alignas(64) RowMemory {
+  std::vector<cpu::Columns<A>> columns;
+  std::vector<A> cells, stretched;
+};
+
 template <class In>
 class RowMaker {
   using A = Acc<In>;
+  static constexpr int L = cpu::kLanes<A>;
+  static constexpr int kCellsBefore = 2;  // A sample's cell is at least -2.
 
  public:
-  // `samples` and `stretched` have room for one and two rows of the placement's window.
-  RowMaker(const Problem& problem, int64_t n, const Placement<A>& placement, Sample<A>* samples,
-           A* stretched)
-      : masks_(problem.masks),
-        n_(n),
-        down_(placement.y),
-        count_(placement.x.window.size()),
-        samples_(samples),
-        upper_(stretched),
-        lower_(stretched + count_) {
-    for (int x = 0; x < count_; ++x) samples[x] = placement.x.sample(placement.x.window.begin + x);
+  RowMaker(const Problem& problem, int64_t n, const Placement<A>& placement, RowMemory<A>& memory)
+      : masks_(problem.masks), n_(n), down_(placement.y), count_(placement.x.window.size()) {
+    const int vectors = ceil_div(count_, L);
+    memory.columns.resize(vectors);
+    memory.cells.resize(kCellsBefore + masks_.size[2] + 2 * L + 1);  // With zeros on both sides.
+    memory.stretched.resize(2 * vectors * L);
+    cpu::Columns<A>::list(placement.x, placement.x.window, memory.columns.data());
+    columns_ = memory.columns.data(), cells_ = memory.cells.data() + kCellsBefore;
+    upper_ = memory.stretched.data(), lower_ = upper_ + vectors * L;
   }
 
   // Writes the window's pixels of row y. Rows are quickest in order.
@@ -39,31 +50,38 @@ class RowMaker {
 
  private:
   void stretch(int row, A* __restrict target) const {
-    for (int x = 0; x < count_; ++x) target[x] = row_value<In>(masks_, n_, row, samples_[x]);
+    if (row < 0 || row >= masks_.size[1]) return void(std::fill_n(target, count_, A(0)));
+    cpu::copy_matrix<In, A>({masks_.at<In>(n_, row), 0, masks_.stride[2]}, {cells_, 0, 1}, 1,
+                            masks_.size[2], masks_.size[2]);
+    for (int x = 0; x < count_; x += L) cpu::store(target + x, columns_[x / L].stretch(cells_));
   }
 
   template <class Out>
-  static void blend_rows(const A* __restrict upper, const A* __restrict lower, A fraction,
-                         const Finish<Out, A> finish, int count, Out* __restrict target) {
-    constexpr int L = cpu::kLanes<A>;
-    int x = 0;
-    for (; x + L <= count; x += L) {
+  PYOPS_FLATTEN static void blend_rows(const A* __restrict upper, const A* __restrict lower,
+                                       A fraction, const Finish<Out, A> finish, int count,
+                                       Out* __restrict target) {
+    const auto write_vector = [&](int x) {
       const auto values = interpolate(cpu::load(upper + x), cpu::load(lower + x), fraction);
       if constexpr (std::is_same_v<Out, bool>) {
         cpu::store_bools(target + x, values >= finish.least);
       } else {
         cpu::store(target + x, values);
       }
+    };
+    if (count < L) {
+      for (int x = 0; x < count; ++x) target[x] = finish(interpolate(upper[x], lower[x], fraction));
+      return;
     }
-    for (; x < count; ++x) target[x] = finish(interpolate(upper[x], lower[x], fraction));
+    for (int x = 0; x < count - L; x += L) write_vector(x);
+    write_vector(count - L);  // It may overlap the one before.
   }
 
   const View masks_;
   int64_t n_;
   Axis<A> down_;
   int count_;
-  const Sample<A>* samples_;
-  A *upper_, *lower_;
+  const cpu::Columns<A>* columns_;
+  A *cells_, *upper_, *lower_;
   int held_ = std::numeric_limits<int>::min();  // The mask row in `upper_`.
 };
 

@@ -40,11 +40,8 @@ class Tracer {
       for (int y = rows.begin + 1; y < rows.end; ++y)
         count += std::popcount(words[y] ^ words[y - 1]);
     }
-    const int64_t start = std::min<int64_t>(used_.fetch_add(count), result_.capacity);
-    result_.spans[2 * n] = int(start), result_.spans[2 * n + 1] = count;
-    if (count == 0 || start + count > result_.capacity) return;
-
-    int* edges = result_.edges + start;
+    int* edges = reserve(n, count);
+    if (!edges) return;
     for (int strip = 0; strip < bits.strips(); ++strip) {
       const uint64_t* words = bits.strip(strip);
       const Range rows = occupied[strip];
@@ -60,7 +57,38 @@ class Tracer {
     }
   }
 
+  // For a mask that is stored column by column, which is the order of its runs. `changes` has room
+  // for a bit for each pixel, and one more.
+  void add_columns(int64_t n, const uint8_t* bytes, int pixels, uint64_t* changes) {
+    constexpr int kBytesAhead = 2048;
+    const int words = pixels / kWordBits + 1;
+    uint64_t before = 0;
+    int count = 0;
+    for (int i = 0; i < words; ++i) {
+      prefetch(bytes, i * kWordBits + kBytesAhead);
+      const uint64_t word = pack_word(bytes + i * kWordBits, 1, pixels - i * kWordBits);
+      changes[i] = word ^ (word << 1 | before >> (kWordBits - 1));
+      count += std::popcount(changes[i]);
+      before = word;
+    }
+    int* edges = reserve(n, count);
+    if (!edges) return;
+    const Range busy = set_rows(changes, words);
+    for (int i = busy.begin; i < busy.end; ++i) {
+      for (uint64_t bits = changes[i]; bits; bits &= bits - 1) {
+        *edges++ = i * kWordBits + std::countr_zero(bits);
+      }
+    }
+  }
+
  private:
+  // Records where mask n's edges go. Returns null if there are none, or no room for them.
+  int* reserve(int64_t n, int count) {
+    const int64_t start = std::min<int64_t>(used_.fetch_add(count), result_.capacity);
+    result_.spans[2 * n] = int(start), result_.spans[2 * n + 1] = count;
+    return count == 0 || start + count > result_.capacity ? nullptr : result_.edges + start;
+  }
+
   const Edges result_;
   const int height_;
   std::atomic<int64_t> used_ = 0;
@@ -69,8 +97,7 @@ class Tracer {
 // What a worker reuses from mask to mask.
 template <class A>
 struct alignas(64) Room {
-  std::vector<Sample<A>> samples;
-  std::vector<A> stretched;
+  paste_masks::RowMemory<A> pasting;
   std::vector<uint8_t> row;
   std::vector<uint64_t> words;
 };
@@ -85,14 +112,11 @@ void trace_pasted(const paste_masks::Problem& problem, int64_t n, Room<A>& room,
   const Range columns = filled ? Range{0, int(problem.images.size[2])} : window;
 
   MaskBits bits{rows.size(), columns.size()};
-  room.samples.resize(window.size());
-  room.stretched.resize(2 * window.size());
   room.row.resize(columns.size());
   room.words.resize(bits.size());
   bits.words = room.words.data();
   bool* const row = reinterpret_cast<bool*>(room.row.data());
-  paste_masks::RowMaker<In> maker(problem, n, placement, room.samples.data(),
-                                  room.stretched.data());
+  paste_masks::RowMaker<In> maker(problem, n, placement, room.pasting);
   for (int y = rows.begin; y < rows.end && !columns.empty(); ++y) {
     if (filled) std::fill_n(row, columns.size(), true);
     if (placement.y.window.contains(y))
@@ -110,6 +134,13 @@ void of_dense(const View& masks, const Edges& result, Context& context) {
   if (are_interleaved(masks)) {
     const MaskBits all = pack_masks(masks, context);
     return tasks.run([&](int64_t n, int) { tracer.add(n, all[n], 0, 0); });
+  }
+  if (masks.stride[1] == 1 && masks.stride[2] == masks.size[1]) {
+    const int pixels = int(masks.size[1] * masks.size[2]);
+    const PerWorker<uint64_t> changes(context, tasks, pixels / kWordBits + 1);
+    return tasks.run([&](int64_t n, int worker) {
+      tracer.add_columns(n, masks.at<uint8_t>(n), pixels, changes[worker]);
+    });
   }
   const MaskBits shape{int(masks.size[1]), int(masks.size[2])};
   const PerWorker<uint64_t> words(context, tasks, shape.size());

@@ -41,3 +41,10 @@ def test_roi_pool_of_several_vectors_of_channels(backend, channels, dtype):
     assert torch.equal(ours, theirs)
     upstream = torch.randint_like(ours, 9)
     assert torch.equal(*[torch.autograd.grad(own, maps, upstream)[0] for own in (ours, theirs)])
+
+
+@pytest.mark.parametrize("size", [(8, 8), (1, 1), (63, 1), (1, 65), (64, 3), (37, 53)], ids=str)
+def test_rle_of_masks_stored_by_columns(backend, size):
+    masks = torch.rand(6, *size) < torch.tensor([0, 0.02, 0.5, 0.5, 0.98, 1])[:, None, None]
+    by_columns = masks.mT.contiguous().mT
+    assert pyops.encode_rle(by_columns) == pyops.encode_rle(masks)

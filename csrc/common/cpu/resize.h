@@ -3,40 +3,19 @@
 
 #include <array>
 
+#include "common/cpu/columns.h"
 #include "common/cpu/tiles.h"
 
 namespace pyops::cpu {
 
-// Where a vector of neighbouring pixels lies along a row of logits.
+// Where each vector of a row of pixels lies along a row of logits.
 template <class A>
-struct Columns {
-  static constexpr int L = kLanes<A>;
-
-  Integers<A> cells;  // Counted from `first`.
-  Vec<A> fractions;
-  int first, last;
-
-  // Those of each vector of a row. The last is padded with its last pixel.
-  static const Columns* of(const Logits& logits, Context& context) {
-    const ResizeAxis<A> axis = logits.across<A>();
-    Columns* const all = context.scratch<Columns>(ceil_div(axis.pixels, L));
-    for (int x = 0; x < ceil_div(axis.pixels, L) * L; ++x) {
-      const Sample<A> sample = axis.sample(std::min(x, axis.pixels - 1));
-      Columns& own = all[x / L];
-      if (x % L == 0) own.first = sample.cell;
-      own.last = sample.cell;
-      own.cells[x % L] = sample.cell - own.first, own.fractions[x % L] = sample.fraction;
-    }
-    return all;
-  }
-
-  // `interpolate` along one class's row, after which two vectors must be readable.
-  PYOPS_INLINE Vec<A> stretch(const A* row) const {
-    const Vec<A> left = look_up(row + first, cells, last - first + 1);
-    const Vec<A> right = look_up(row + first + 1, cells, last - first + 1);
-    return fractions == 0 ? left : blend(left, right, fractions);
-  }
-};
+const Columns<A>* columns_of(const Logits& logits, Context& context) {
+  const ResizeAxis<A> axis = logits.across<A>();
+  Columns<A>* const all = context.scratch<Columns<A>>(ceil_div(axis.pixels, kLanes<A>));
+  Columns<A>::list(axis, {0, axis.pixels}, all);
+  return all;
+}
 
 // The two rows of logits that a band of pixels lies between.
 template <class T>

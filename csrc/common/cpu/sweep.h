@@ -39,7 +39,7 @@ class Sweep {
   // The same, for logits that are known to be resized.
   template <class Visit>
   void run_resized(Context& context, Visit visit) const {
-    const Columns<A>* columns = Columns<A>::of(logits_, context);
+    const Columns<A>* columns = columns_of<A>(logits_, context);
     const PerWorker<A> memory(context, tasks_, RowPair<T>::size(logits_));
     std::vector<RowPair<T>> pairs;
     for (int worker = 0; worker < tasks_.workers(); ++worker) {
