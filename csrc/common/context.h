@@ -15,8 +15,8 @@ struct WrongValue {
   int64_t limit;  // Where the right values end.
 };
 
-// Holds the first wrong value that a kernel meets. On CUDA it lives in mapped host memory, so that
-// the host can poll it without synchronising.
+// Holds the first wrong value that a kernel meets. On CUDA, kernels are given a
+// cuda::DeviceLatch, which passes the value on to one in host memory.
 struct Latch {
   enum State : int { kClear, kWriting, kSet };
 

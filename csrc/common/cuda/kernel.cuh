@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/context.h"
+#include "common/cuda/latch.h"
 #include "common/cuda/platform.cuh"
 #include "common/cuda/status.h"
 
@@ -143,10 +144,11 @@ __device__ __forceinline__ void unrolled(int count, F f) {
 
 // Records `wrong` unless the latch already holds a value.
 __device__ __forceinline__ void report(Latch* latch, const WrongValue& wrong) {
-  if (atomicCAS(&latch->state, int(Latch::kClear), int(Latch::kWriting)) != Latch::kClear) return;
-  latch->wrong = wrong;
+  if (atomicCAS(&latch->state, int(Latch::kClear), int(Latch::kSet)) != Latch::kClear) return;
+  Latch* const host = static_cast<DeviceLatch*>(latch)->host;
+  host->wrong = wrong;
   __threadfence_system();  // The host must not see the state before the value.
-  *static_cast<volatile int*>(&latch->state) = Latch::kSet;
+  *static_cast<volatile int*>(&host->state) = Latch::kSet;
 }
 
 }  // namespace pyops::cuda

@@ -13,6 +13,8 @@ inline void check(cudaError_t status) {
   std::string message = std::string("pyops: CUDA error: ") + cudaGetErrorString(status);
   if (status == cudaErrorNoKernelImageForDevice) {
     message += ". Reinstall pyops with this GPU's architecture in TORCH_CUDA_ARCH_LIST";
+  } else if (status == cudaErrorInsufficientDriver || status == cudaErrorUnsupportedPtxVersion) {
+    message += ". Update the NVIDIA driver, or reinstall pyops with an nvcc no newer than it";
   }
   throw std::runtime_error(message);
 }

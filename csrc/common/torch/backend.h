@@ -14,13 +14,16 @@ extern const char* const kDispatchKey;
 extern const bool kAsynchronous;
 
 void* current_stream(int device);
-bool is_capturing(void* stream);
 
-// The latch of one op on one device. `op` is a string literal.
-Latch* latch(const char* op, int device);
+// The latch of one op on the current device. `op` is a string literal. Outside graph capture, it
+// first raises the wrong value that an earlier call has left there.
+Latch* open_latch(const char* op, int device, void* stream);
 
-// Raises the first wrong value still latched on `device` by any op.
-void raise_latched(int device);
+// Raises the first wrong value still latched on the current device by any op.
+void raise_latched(int device, void* stream);
+
+// Raises the error, if there is one, that makes all work on `stream` fail.
+void raise_device_error(void* stream);
 
 // Called with every fresh allocation, before a kernel writes to it.
 void prepare(void* data, int64_t bytes);
@@ -29,7 +32,6 @@ void prepare(void* data, int64_t bytes);
 
 namespace pyops {
 
-// Raises and clears the latch's wrong value, if it holds one.
-void raise_if_set(const char* op, Latch& latch);
+[[noreturn]] void raise_wrong_value(const char* op, const WrongValue& wrong);
 
 }  // namespace pyops

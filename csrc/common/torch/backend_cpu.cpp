@@ -15,15 +15,15 @@ const bool kAsynchronous = false;
 
 void* current_stream(int) { return nullptr; }
 
-bool is_capturing(void*) { return false; }
-
-Latch* latch(const char*, int) {
+Latch* open_latch(const char*, int, void*) {
   thread_local Latch latch;
   latch.state = Latch::kClear;
   return &latch;
 }
 
-void raise_latched(int) {}
+void raise_latched(int, void*) {}
+
+void raise_device_error(void*) {}
 
 // Faulting a fresh output in 4 KB at a time costs more than most kernels' arithmetic.
 void prepare([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes) {

@@ -2,7 +2,6 @@
 
 #include <torch/csrc/stable/ops.h>
 
-#include <atomic>
 #include <iomanip>
 
 #include "common/torch/backend.h"
@@ -97,7 +96,10 @@ bool has_storage(const Tensor& tensor, int element_bytes) {
   throw std::runtime_error(text.str());
 }
 
-void check(const Tensor& anchor) { backend::raise_latched(anchor.get_device_index()); }
+void check(const Tensor& anchor) {
+  const Call call("check", anchor);
+  backend::raise_latched(anchor.get_device_index(), call.stream);
+}
 
 const Registration kCheck("check", TORCH_BOX(&check));
 
@@ -111,12 +113,7 @@ std::ostream& operator<<(std::ostream& out, ShapeOf shape) {
 
 const char* name_of(DType dtype) { return kDTypes[int(dtype)].name; }
 
-void raise_if_set(const char* op, Latch& latch) {
-  const std::atomic_ref state(latch.state);
-  if (state.load(std::memory_order_acquire) != Latch::kSet) return;
-  const WrongValue wrong = latch.wrong;
-  state.store(Latch::kClear, std::memory_order_release);
-
+void raise_wrong_value(const char* op, const WrongValue& wrong) {
   // In the order of WrongValue::Kind.
   constexpr const char* kWords[][2] = {
       {"the batch index in boxes row", "an integer in"},
@@ -226,6 +223,8 @@ Call::Output Call::empty(const Shape& shape, DType dtype, bool channels_last) co
   AtenTensorHandle handle;
   if (aoti_torch_empty_strided(shape.size(), shape.data(), strides.data(), info.torch_code(),
                                device_type_, device_, &handle) != TORCH_SUCCESS) {
+    // Torch's C interface does not say why, and programs catch a lack of memory and try again.
+    backend::raise_device_error(stream);
     out_of_memory(op_, {device_type_, device_}, bound);
   }
   const Tensor tensor(handle);
@@ -246,13 +245,10 @@ void* Call::allocate(int64_t bytes) {
   return memory.view.data;
 }
 
-void Call::open_latch() {
-  latch = backend::latch(op_, device_);
-  if (backend::kAsynchronous && !backend::is_capturing(stream)) raise_if_set(op_, *latch);
-}
+void Call::open_latch() { latch = backend::open_latch(op_, device_, stream); }
 
 void Call::close_latch() {
-  if (!backend::kAsynchronous) raise_if_set(op_, *latch);
+  if (!backend::kAsynchronous && latch->state == Latch::kSet) raise_wrong_value(op_, latch->wrong);
 }
 
 Registration::Registration(const char* op, void (*boxed)(StableIValue*, uint64_t, uint64_t)) {

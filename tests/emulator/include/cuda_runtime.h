@@ -5,8 +5,10 @@
 #include <bit>
 #include <concepts>
 #include <cstdint>
+#include <cstdlib>
 #include <cstring>
 #include <new>
+#include <string_view>
 #include <utility>
 
 #include "scheduler.h"
@@ -19,25 +21,84 @@
 
 // The runtime. Device memory is host memory, and a stream's work is done at once.
 
-enum cudaError_t { cudaSuccess, cudaErrorLaunchFailure, cudaErrorNoKernelImageForDevice };
-enum cudaStreamCaptureMode { cudaStreamCaptureModeRelaxed };
-enum cudaStreamCaptureStatus { cudaStreamCaptureStatusNone };
-enum cudaMemcpyKind { cudaMemcpyDeviceToHost };
+enum cudaError_t {
+  cudaSuccess,
+  cudaErrorLaunchFailure,
+  cudaErrorNoKernelImageForDevice,
+  cudaErrorInsufficientDriver,
+  cudaErrorUnsupportedPtxVersion,
+  cudaErrorNotReady,
+  cudaErrorAssert,
+  cudaErrorStreamCaptureInvalidated,
+  cudaErrorStreamCaptureUnsupported,
+};
+enum cudaStreamCaptureMode { cudaStreamCaptureModeGlobal, cudaStreamCaptureModeRelaxed };
+enum cudaStreamCaptureStatus {
+  cudaStreamCaptureStatusNone,
+  cudaStreamCaptureStatusActive,
+  cudaStreamCaptureStatusInvalidated,
+};
+enum cudaMemcpyKind { cudaMemcpyHostToDevice, cudaMemcpyDeviceToHost };
 enum { cudaHostAllocPortable = 1, cudaHostAllocMapped = 2 };
 using cudaStream_t = struct Stream*;
+#define cudaStreamPerThread reinterpret_cast<cudaStream_t>(2)
+
+namespace emulator {
+
+// Tests put the ops' stream into a state through the environment.
+inline bool stream_is(std::string_view state) {
+  const char* const current = getenv("PYOPS_EMULATED_STREAM");
+  return current && current == state;
+}
+
+inline thread_local cudaStreamCaptureMode capture_mode = cudaStreamCaptureModeGlobal;
+
+// A capture forbids waiting for its own stream. Relaxed mode allows the other unsafe calls.
+inline cudaError_t unsafe_call(bool on_ops_stream) {
+  const bool forbidden = on_ops_stream || capture_mode != cudaStreamCaptureModeRelaxed;
+  return forbidden && stream_is("capturing") ? cudaErrorStreamCaptureUnsupported : cudaSuccess;
+}
+
+}  // namespace emulator
 
 inline cudaError_t cudaGetLastError() { return cudaSuccess; }
-inline const char* cudaGetErrorString(cudaError_t) { return emulator::last_failure(); }
-inline cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode*) {
+inline const char* cudaGetErrorString(cudaError_t error) {
+  switch (error) {
+    case cudaErrorInsufficientDriver:
+      return "the driver is too old";
+    case cudaErrorAssert:
+      return "device-side assert triggered";
+    case cudaErrorStreamCaptureInvalidated:
+      return "a previous error during capture";
+    case cudaErrorStreamCaptureUnsupported:
+      return "not permitted during capture";
+    default:
+      return emulator::last_failure();
+  }
+}
+inline cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {
+  std::swap(*mode, emulator::capture_mode);
   return cudaSuccess;
 }
 inline cudaError_t cudaStreamIsCapturing(cudaStream_t, cudaStreamCaptureStatus* status) {
   *status = cudaStreamCaptureStatusNone;
-  return cudaSuccess;
+  if (emulator::stream_is("capturing")) *status = cudaStreamCaptureStatusActive;
+  if (emulator::stream_is("invalidated")) *status = cudaStreamCaptureStatusInvalidated;
+  return emulator::stream_is("old driver") ? cudaErrorInsufficientDriver : cudaSuccess;
+}
+inline cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+  if (emulator::stream_is("asserted")) return cudaErrorAssert;
+  return emulator::unsafe_call(stream != cudaStreamPerThread);
+}
+inline cudaError_t cudaStreamQuery(cudaStream_t stream) {
+  return emulator::stream_is("busy") ? cudaErrorNotReady : cudaStreamSynchronize(stream);
+}
+inline cudaError_t cudaMalloc(void** memory, size_t bytes) {
+  *memory = memset(operator new(bytes), 0xff, bytes);
+  return emulator::unsafe_call(false);
 }
 inline cudaError_t cudaHostAlloc(void** memory, size_t bytes, unsigned) {
-  *memory = operator new(bytes);
-  return cudaSuccess;
+  return cudaMalloc(memory, bytes);
 }
 inline cudaError_t cudaMemsetAsync(void* data, int byte, size_t count, cudaStream_t) {
   memset(data, byte, count);
@@ -49,7 +110,6 @@ inline cudaError_t cudaMemcpyAsync(void* target, const void* source, size_t coun
   memcpy(target, source, count);
   return cudaSuccess;
 }
-inline cudaError_t cudaStreamSynchronize(cudaStream_t) { return cudaSuccess; }
 
 // Barriers and exchanges between threads.
 
