@@ -16,6 +16,30 @@ constexpr int kRound = 8192, kRoundWords = kRound / kWarp;
 constexpr int kTile = 512, kTileWords = kTile / kWarp;
 constexpr int kThreads = 128;  // A block of `compare` takes as many boxes against as many others.
 
+struct Setup {
+  View scores;
+  void* keys;
+  int* count;
+  uint8_t* beaten;
+};
+
+// Clears the rounds' state, and turns each score into an integer of the same order. Torch's radix
+// sort would order NaNs by their bits, and put those with the sign set last.
+template <class T>
+__global__ void __launch_bounds__(kThreads) set_up(const __grid_constant__ Setup setup) {
+  using Key = std::conditional_t<sizeof(T) == 8, int64_t,
+                                 std::conditional_t<sizeof(T) == 4, int32_t, int16_t>>;
+  constexpr Key kLargest = std::numeric_limits<Key>::max();
+  const int box = blockIdx.x * kThreads + threadIdx.x;
+  if (box >= setup.scores.size[0]) return;
+  const T score = *setup.scores.at<T>(box);
+  const Key bits = bit_cast<Key>(score), magnitude = bits & kLargest;
+  const Key key = bits < 0 ? -magnitude : magnitude;
+  static_cast<Key*>(setup.keys)[box] = Acc<T>(score) != Acc<T>(score) ? kLargest : key;
+  setup.beaten[box] = 0;
+  if (box == 0) *setup.count = 0;
+}
+
 template <class A>
 struct Entry {
   Candidate<A> box;
@@ -113,18 +137,19 @@ __global__ void __launch_bounds__(kTile) resolve(const __grid_constant__ Params<
 }
 
 template <class A>
-int suppress_as(const Problem& problem, const int64_t* order, Context& context) {
+int suppress_as(const Problem& problem, const Ranking& ranking, Context& context) {
   const int boxes = int(problem.boxes.size[0]), stride = std::min(boxes, kRound);
   int* const state = context.scratch<int>(1 + ceil_div(boxes, sizeof(int)));
-  fill_bytes(context, state, 0, sizeof(int) + boxes);
-  Params<A> params{problem,
-                   order,
-                   threshold_as<A>(problem),
-                   {},
-                   stride,
-                   context.scratch<unsigned>(ceil_div(stride, kWarp) * stride),
-                   state,
-                   reinterpret_cast<uint8_t*>(state + 1)};
+  uint8_t* const beaten = reinterpret_cast<uint8_t*>(state + 1);
+  const int64_t* const order = ranking([&](void* keys) {
+    dispatch_float(problem.scores.dtype, [&]<class T>() {
+      launch(context, set_up<T>, ceil_div(boxes, kThreads), 1, kThreads, 0,
+             Setup{problem.scores, keys, state, beaten});
+    });
+  });
+  Params<A> params{problem, order,  threshold_as<A>(problem),
+                   {},      stride, context.scratch<unsigned>(ceil_div(stride, kWarp) * stride),
+                   state,   beaten};
   for (int begin = 0; begin < boxes; begin += kRound) {
     params.round = {begin, std::min(begin + kRound, boxes)};
     const int blocks = ceil_div(params.round.size(), kThreads);
@@ -138,8 +163,8 @@ int suppress_as(const Problem& problem, const int64_t* order, Context& context) 
 }  // namespace
 
 int suppress(const Problem& problem, Context& context, const Ranking& ranking) {
-  return problem.boxes.dtype == DType::Float64 ? suppress_as<double>(problem, ranking(), context)
-                                               : suppress_as<float>(problem, ranking(), context);
+  return problem.boxes.dtype == DType::Float64 ? suppress_as<double>(problem, ranking, context)
+                                               : suppress_as<float>(problem, ranking, context);
 }
 
 }  // namespace pyops::nms

@@ -16,8 +16,10 @@ struct Problem {
   int64_t* kept;  // Has room for `most` indices.
 };
 
-// Gives the boxes' indices, best first, by torch's sort.
-using Ranking = std::function<const int64_t*()>;
+// Fills an array with a signed integer for each box, as wide as a score.
+using WriteKeys = std::function<void(void* keys)>;
+// Gives the boxes' indices in the order of falling keys, by torch's stable sort.
+using Ranking = std::function<const int64_t*(const WriteKeys&)>;
 
 // Returns the number of boxes kept. On CUDA it waits for the stream.
 int suppress(const Problem& problem, Context& context, const Ranking& ranking);

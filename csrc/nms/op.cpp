@@ -6,10 +6,15 @@
 namespace pyops::nms {
 namespace {
 
-// The indices of a stable, descending sort, which puts NaN first.
-Tensor ranking(const Tensor& scores) {
+DType key_dtype(DType scores) {
+  if (scores == DType::Float64) return DType::Int64;
+  return scores == DType::Float32 ? DType::Int32 : DType::Int16;
+}
+
+// The indices of a stable, descending sort.
+Tensor ranking(const Tensor& keys) {
   using torch::stable::detail::from, torch::stable::detail::to;
-  StableIValue stack[] = {from(scores), from(std::optional<bool>(true)), from(int64_t(0)),
+  StableIValue stack[] = {from(keys), from(std::optional<bool>(true)), from(int64_t(0)),
                           from(true)};
   TORCH_ERROR_CODE_CHECK(torch_call_dispatcher("aten::sort", "stable", stack, TORCH_ABI_VERSION));
   const Tensor sorted = to<Tensor>(stack[0]);  // Owning it frees it.
@@ -39,8 +44,10 @@ Tensor nms(const Tensor& boxes, const Tensor& scores, std::optional<Tensor> clas
   auto kept = call.empty({problem.most}, DType::Int64);
   if (problem.most == 0) return kept.tensor;
   std::optional<Tensor> order;
-  const auto rank = [&] {
-    return static_cast<const int64_t*>(order.emplace(ranking(scores)).data_ptr());
+  const auto rank = [&](const WriteKeys& write_keys) {
+    const auto keys = call.empty({count}, key_dtype(problem.scores.dtype));
+    write_keys(keys.view.data);
+    return static_cast<const int64_t*>(order.emplace(ranking(keys.tensor)).data_ptr());
   };
   problem.kept = kept.view.at<int64_t>();
   return torch::stable::narrow(kept.tensor, 0, 0, suppress(problem, call, rank));

@@ -98,6 +98,28 @@ def test_a_nan_score_ranks_first_as_in_torchvision(backend):
     )
 
 
+@pytest.mark.parametrize("count", [20, 300, 4100])  # On CUDA, torch sorts each in another way.
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_all_nans_rank_first_and_tie_as_do_both_zeros(backend, dtype, count):
+    limits = torch.finfo(dtype)
+    tiniest = limits.smallest_normal * limits.eps
+    values = [torch.nan, torch.inf, limits.max, 1, tiniest, 0]
+    values = torch.tensor(values + [-value for value in values], dtype=dtype)
+    bits = values.view(getattr(torch, f"int{limits.bits}"))
+    bits[len(values) // 2] = -1  # A NaN with its sign set, as casts to bfloat16 make.
+    scores = values[torch.randperm(count) % len(values)]
+    keys = [(value == value, -value if value == value else 0) for value in scores.tolist()]
+    kept = pyops.nms(*backend(torch.zeros(count, 4), scores), 0.5, max_output=300)
+    assert kept.tolist() == sorted(range(count), key=keys.__getitem__)[:300]
+
+
+def test_an_iou_is_compared_with_the_threshold_itself(backend):
+    """In float32 this IoU is just above 0.6. Torchvision's CUDA op rounds 0.6 up to it."""
+    boxes, scores = torch.tensor([[0, 0, 10, 10], [0, 0, 10, 6.0]]), torch.tensor([2, 1.0])
+    assert pyops.nms(*backend(boxes, scores), 0.6).tolist() == [0]
+    assert torchvision.ops.nms(boxes, scores, 0.6).tolist() == [0]
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
