@@ -10,7 +10,7 @@ import torch
 
 import pyops
 from pyops import _native
-from pyops._libraries import CUDA_PROBLEM, INSTRUCTION_SET
+from pyops._libraries import CUDA_PROBLEM, INSTRUCTION_SET, driver_version
 
 _PEERS = ("torchvision", "torchmetrics", "transformers", "onnxruntime", "pycocotools")
 
@@ -24,7 +24,10 @@ def _processor() -> str:
 
 
 def _gpu(index: int) -> str:
-    gpu = torch.cuda.get_device_properties(index)
+    try:
+        gpu = torch.cuda.get_device_properties(index)
+    except RuntimeError as error:  # Torch counts GPUs even where the driver is too old for it.
+        return f"one that torch cannot open: {error}"
     return f"{gpu.name}, sm_{gpu.major}{gpu.minor}, {gpu.total_memory / 2**30:.0f} GiB"
 
 
@@ -47,6 +50,7 @@ def describe() -> dict[str, Any]:
         "instruction_sets": _native.instruction_sets(),
         "cuda_version": _native.cuda_version or None,
         "cuda_architectures": _native.cuda_architectures or None,
+        "cuda_driver": driver_version(),
         "cuda_problem": CUDA_PROBLEM,
         "gpus": [_gpu(index) for index in range(torch.cuda.device_count())],
     }

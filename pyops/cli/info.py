@@ -23,6 +23,7 @@ def info(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = 
         "CPU": f"{facts['processor']}, {facts['threads']} threads",
         "CPU kernels": f"{facts['instruction_set']} (of {', '.join(facts['instruction_sets'])})",
         "GPUs": "\n".join(facts["gpus"]) or "none",
+        "driver": f"for CUDA {facts['cuda_driver']}" if facts["cuda_driver"] else "none",
         "CUDA kernels": cuda,
     }
     table = Table.grid(padding=(0, 2))

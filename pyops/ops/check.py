@@ -2,6 +2,7 @@
 
 import torch
 
+from pyops._libraries import lacks_kernels
 from pyops.ops._operator import Operator
 
 _check = Operator("check(Tensor anchor) -> ()", lambda anchor: None)
@@ -20,6 +21,8 @@ def check(device: torch.device | str | int | None = None) -> None:
     if device is None:
         device = "cuda" if torch.cuda.is_initialized() else "cpu"
     anchor = torch.empty(0, device=device)
+    if lacks_kernels(anchor):  # No op has run there.
+        return
     if anchor.is_cuda:
         torch.cuda.synchronize(anchor.device)
     _check(anchor)

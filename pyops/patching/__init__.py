@@ -3,8 +3,10 @@
 from importlib import import_module
 from typing import Any, Literal, get_args
 
+import torch
 from torch import nn
 
+from pyops import _libraries
 from pyops.patching import swap
 from pyops.patching.report import Entry, Report
 
@@ -39,7 +41,8 @@ def patch(model: Any, *, masks: Masks = "float", logits: Logits = "full") -> Rep
     """Makes `model` use pyops' ops, in place. Other models and the libraries are left as they are.
 
     The model keeps its `state_dict` keys and by default its outputs, and can still be pickled and
-    copied. Patching again replaces the options.
+    copied. Patching again replaces the options. Where pyops has no CUDA kernels that can run, the
+    model uses its library's own ops whenever it is on a GPU.
 
     Args:
         model: a module, one of transformers' image processors, or a processor that holds one.
@@ -65,7 +68,11 @@ def patch(model: Any, *, masks: Masks = "float", logits: Logits = "full") -> Rep
             for candidate in import_module(f"{__name__}.{library}").SWAPS:
                 if candidate.owner(type(part)) and candidate.is_used(place):
                     entries.append(Entry(path, candidate.what, swap.apply(candidate, place)))
-    return Report(tuple(entries))
+    # Unlike `is_available`, counting leaves CUDA usable in a later fork.
+    has_unusable_gpu = _libraries.CUDA_PROBLEM is not None and torch.cuda.device_count() > 0
+    return Report(
+        tuple(entries), cuda_problem=_libraries.CUDA_PROBLEM if has_unusable_gpu else None
+    )
 
 
 def unpatch(model: Any) -> Report:

@@ -17,6 +17,8 @@ class Entry:
 class Report:
     entries: tuple[Entry, ...]
     verb: str = "swapped"
+    #: Why the swaps apply only on the CPU, if this machine has a GPU that pyops cannot use.
+    cuda_problem: str | None = None
 
     @property
     def changed(self) -> tuple[Entry, ...]:
@@ -34,4 +36,6 @@ class Report:
         for entry in self.entries:
             note = f" (not {self.verb}: {entry.reason})" if entry.reason else ""
             lines.append(f"  {entry.module:<{width}}  {entry.what}{note}")
+        if self.cuda_problem and self.changed:
+            lines.append(f"On CUDA the library's own ops still run, because {self.cuda_problem}.")
         return "\n".join(lines)

@@ -10,6 +10,9 @@ from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
 
+from torch import Tensor, nn
+
+from pyops import _libraries
 from pyops.ops import _onnx
 from pyops.patching.rebind import is_stock
 
@@ -42,6 +45,8 @@ class Swap:
     settings: Callable[[Place], dict[str, Any]] = lambda place: {}
     #: A reason of this swap's own to leave an object alone.
     obstacle: Callable[[Place], str | None] = lambda place: None
+    #: From the library's method, the one to use on a GPU where pyops has no kernels.
+    without_kernels: Callable[[Method], Method] = lambda stock: stock
 
     @property
     def method(self) -> str:
@@ -58,13 +63,31 @@ def _stock_and_swaps(part: Any) -> tuple[type, tuple[Swap, ...]]:
     return (type(part).__bases__[0] if swaps else type(part)), swaps
 
 
+def _holds_cuda(value: Any) -> bool:
+    if isinstance(value, Tensor):
+        return value.is_cuda
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    return isinstance(value, list | tuple) and any(_holds_cuda(item) for item in value)
+
+
+def _lacks_kernels(part: Any, arguments: Any) -> bool:
+    """Asked on every call, because a model can move to a GPU after it has been patched."""
+    if _libraries.CUDA_PROBLEM is None:
+        return False
+    # Detectron2's models take their images on the CPU, and move them to their weights.
+    weight = next(part.parameters(), None) if isinstance(part, nn.Module) else None
+    return _holds_cuda([weight, arguments])
+
+
 def _method(swap: Swap, stock: Method) -> Method:
-    replacement = swap.replace(stock)
+    replacement, fallback = swap.replace(stock), swap.without_kernels(stock)
 
     @functools.wraps(stock)  # Transformers' Trainer reads the signature.
     def method(self: Any, *args: Any, **kwargs: Any) -> Any:
         if not _onnx.is_exporting():
-            return replacement(self, *args, **kwargs)
+            chosen = fallback if _lacks_kernels(self, (args, kwargs)) else replacement
+            return chosen(self, *args, **kwargs)
         if option := getattr(self, "_pyops", {}).get("changes_outputs"):
             raise RuntimeError(f"A model patched with {option} has no ONNX form. Patch it without")
         return stock(self, *args, **kwargs)

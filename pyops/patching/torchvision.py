@@ -1,7 +1,7 @@
 """Swaps for torchvision's detectors, segmenters and poolers."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -17,7 +17,7 @@ from pyops.ops._arguments import sum_dtype
 from pyops.ops.heatmaps import heatmaps_to_keypoints
 from pyops.ops.nms import batched_nms
 from pyops.ops.paste_masks import paste_masks
-from pyops.ops.rle import paste_masks_rle
+from pyops.ops.rle import Rle, paste_masks_rle
 from pyops.ops.roi_align import roi_align
 from pyops.patching.rebind import is_stock, rebind
 from pyops.patching.swap import Method, Place, Swap
@@ -83,16 +83,30 @@ def _heads_forward(stock: Method) -> Method:
     )
 
 
-def _paste(threshold: float | None, masks: Tensor, boxes: Tensor, size: tuple[int, int]) -> Tensor:
-    return paste_masks(masks, boxes, size, threshold, convention="torchvision")[:, None]
+def _paste_probabilities(masks: Tensor, boxes: Tensor, size: tuple[int, int]) -> Tensor:
+    # Torchvision's result has the type of its resize, which only CUDA's autocast does in float32.
+    if masks.is_cuda and torch.is_autocast_enabled("cuda"):
+        masks = masks.to(sum_dtype(masks))
+    return paste_masks(masks, boxes, size, None, convention="torchvision")[:, None]
 
 
-def _postprocess(stock: Method) -> Method:
-    pastes = {
-        "float": partial(_paste, None),
-        "bool": partial(_paste, 0.5),
-        "rle": partial(paste_masks_rle, convention="torchvision"),
-    }
+def _paste_bools(masks: Tensor, boxes: Tensor, size: tuple[int, int]) -> Tensor:
+    return paste_masks(masks, boxes, size, 0.5, convention="torchvision")[:, None]
+
+
+def _paste_rle(masks: Tensor, boxes: Tensor, size: tuple[int, int]) -> list[Rle]:
+    return paste_masks_rle(masks, boxes, size, convention="torchvision")
+
+
+_PASTES = {"float": _paste_probabilities, "bool": _paste_bools, "rle": _paste_rle}
+_PASTES_WITHOUT_KERNELS: dict[str, Callable[..., Any]] = {
+    "float": roi_heads.paste_masks_in_image,
+    "bool": lambda *args: roi_heads.paste_masks_in_image(*args) > 0.5,
+    "rle": lambda masks, boxes, size: _paste_rle(masks.cpu(), boxes.cpu(), size),
+}
+
+
+def _postprocess(pastes: Mapping[str, Callable[..., Any]], stock: Method) -> Method:
     methods = {
         kind: rebind(stock, {"paste_masks_in_image": paste}) for kind, paste in pastes.items()
     }
@@ -166,9 +180,10 @@ SWAPS = (
         "torchvision:paste_masks",
         "mask paste",
         f"{_DETECTION}.transform.GeneralizedRCNNTransform.postprocess",
-        _postprocess,
+        partial(_postprocess, _PASTES),
         is_used=lambda place: _has_masks(_detector(place)),
         settings=partial(_option, "masks", "float"),
+        without_kernels=partial(_postprocess, _PASTES_WITHOUT_KERNELS),
     ),
     *[
         Swap(
@@ -193,6 +208,7 @@ SWAPS = (
             _segment,
             settings=partial(_option, "logits", "full"),
             obstacle=_full_logits,
+            without_kernels=_segment,  # It only leaves a resize out.
         )
         for name, kind in [
             ("simple", "_utils._SimpleSegmentationModel"),

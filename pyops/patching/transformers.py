@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pyops._libraries import lacks_kernels
 from pyops.ops.confusion_matrix import upsample_argmax
 from pyops.ops.cross_entropy import upsample_cross_entropy
 from pyops.ops.heatmaps import decode_heatmaps
@@ -46,7 +47,8 @@ def _segformer_labels(stock: Method) -> Method:
         logits = outputs.logits
         sizes = [logits.shape[2:]] * len(logits) if target_sizes is None else target_sizes
         # The further arguments ask for the resized scores themselves.
-        if any([*args, *kwargs.values()]) or logits.shape[1] < 2 or len(sizes) != len(logits):
+        is_plain = not any([*args, *kwargs.values()]) and len(sizes) == len(logits)
+        if not is_plain or logits.shape[1] < 2 or lacks_kernels(logits):
             return stock(self, outputs, target_sizes, *args, **kwargs)
         return [
             upsample_argmax(image[None], _integers(size))[0]

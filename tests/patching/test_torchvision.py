@@ -1,12 +1,16 @@
 """A patched R-CNN gives the stock one's results."""
 
+import contextlib
+
 import pytest
 import torch
 import torchvision
+from torch._subclasses import FakeTensorMode
 
 import pyops
 from pyops.bench.cases.detectors import load_heads
-from tests.helpers import Recorder, assert_same, export_to_onnx
+from pyops.patching.torchvision import _PASTES
+from tests.helpers import FLOATS, Recorder, assert_same, export_to_onnx
 from tests.patching import detectors
 from tests.patching.pairs import assert_same_training, called_operators, stock_and_patched
 
@@ -119,6 +123,23 @@ def test_autocast(backend):
     assert found_too["masks"].shape == found["masks"].shape
     assert [t.dtype for t in found_too.values()] == [t.dtype for t in found.values()]
     torch.testing.assert_close(actual, expected, rtol=0.05, atol=0)
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize("autocast", ["cpu", "cuda", None])
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_pasted_masks_have_the_type_of_torchvisions_resize(device, autocast, dtype):
+    """On fake tensors, and without `torch.autocast`, which turns itself off if there is no GPU."""
+    if device == "cuda" and not torch.backends.cuda.is_built():
+        pytest.skip("needs a CUDA build of torch")
+    with FakeTensorMode(), contextlib.ExitStack() as stack:
+        masks = torch.empty(2, 1, 28, 28, dtype=dtype, device=device)
+        boxes = torch.empty(2, 4, device=device)
+        if autocast:
+            torch.set_autocast_enabled(autocast, True)
+            stack.callback(torch.set_autocast_enabled, autocast, False)
+        resized = torch.nn.functional.interpolate(masks, (9, 9), mode="bilinear")
+        assert _PASTES["float"](masks, boxes, (9, 9)).dtype == resized.dtype
 
 
 @torch.no_grad()
