@@ -45,7 +45,10 @@ def _on_arrays(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _to_array(tensor: torch.Tensor) -> Any:
-    return cupy.from_dlpack(tensor if tensor.is_cuda else tensor.cuda())
+    # Given the tensor, CuPy would name its stream, and torch refuses the per-thread default one.
+    # Both are on that stream already.
+    capsule = (tensor if tensor.is_cuda else tensor.cuda()).__dlpack__(stream=-1)
+    return cupy.from_dlpack(capsule)
 
 
 __all__ = [name for name in pyops.__all__ if name not in ("nn", "patch", "unpatch")]

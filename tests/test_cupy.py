@@ -17,17 +17,27 @@ from tests.ops.samples import random_boxes
 pytestmark = pytest.mark.backends("cpu", "cuda")
 
 
+def from_dlpack(source):
+    """As CuPy's on its per-thread default stream, which is number 2. It also takes a capsule."""
+    capsule = source.__dlpack__(stream=2) if hasattr(source, "__dlpack__") else source
+    return torch.from_dlpack(capsule).numpy()
+
+
 @contextlib.contextmanager
 def numpy_as_cupy():
     module = types.ModuleType("cupy")
-    vars(module).update(vars(np), cuda=mock.Mock(), __name__="cupy")
+    vars(module).update(vars(np), cuda=mock.Mock(), from_dlpack=from_dlpack, __name__="cupy")
     with (
         mock.patch.dict(sys.modules, cupy=module),
         mock.patch.multiple(torch.cuda, ExternalStream=mock.Mock(), stream=contextlib.nullcontext),
         mock.patch.object(torch.Tensor, "cuda", lambda tensor: tensor),
     ):
-        sys.modules.pop("pyops.cupy", None)
         yield module
+
+
+def forget_pyops_cupy():
+    sys.modules.pop("pyops.cupy", None)
+    vars(pyops).pop("cupy", None)
 
 
 @pytest.fixture
@@ -38,8 +48,9 @@ def xp(backend):
         if backend.name == "cuda"
         else numpy_as_cupy() as library
     ):
+        forget_pyops_cupy()
         yield library, importlib.import_module("pyops.cupy")
-    vars(pyops).pop("cupy")
+    forget_pyops_cupy()
 
 
 def test_results_are_those_on_tensors(backend, xp):
@@ -52,7 +63,9 @@ def test_results_are_those_on_tensors(backend, xp):
         ("cross_entropy", (maps, maps.argmax(1))),
         ("mask_iou", (maps[0] > 0.5, maps[0] > 0.3)),
     ]:
-        arrays = torch.utils._pytree.tree_map_only(torch.Tensor, library.from_dlpack, arguments)
+        arrays = torch.utils._pytree.tree_map_only(
+            torch.Tensor, lambda tensor: library.asarray(tensor.cpu().numpy()), arguments
+        )
         actual = torch.utils._pytree.tree_map(
             torch.from_dlpack, found := getattr(ops, name)(*arrays)
         )
@@ -69,11 +82,12 @@ def test_out_is_written_in_place_and_reversed_views_are_read(backend, xp):
         ops.confusion_matrix(labels, labels, 2, out=out[::-1])
 
 
-def test_work_is_ordered_on_cupys_stream(backend, xp):
+@pytest.mark.parametrize("per_thread", [False, True])
+def test_work_is_ordered_on_cupys_stream(backend, xp, per_thread):
     if backend.name != "cuda":
         pytest.skip("needs a GPU")
     cupy, ops = xp
-    with cupy.cuda.Stream(non_blocking=True):
+    with cupy.cuda.Stream.ptds if per_thread else cupy.cuda.Stream(non_blocking=True):
         labels = cupy.zeros(2**27, dtype="uint8")
         for _ in range(101):  # Enough queued work for another stream to overtake.
             labels ^= 1
