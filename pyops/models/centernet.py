@@ -14,12 +14,29 @@ from pyops.models.base import BACKBONE, Detections, Example, at_least
 _STRIDE, _WIDTH = 4, 64
 # A Gaussian covers the shifts of a box that keep this IoU with it.
 _OVERLAP = 0.5
+# Below exp of this, the product of two factors would be subnormal, and slow.
+_LEAST_EXPONENT = -40.0
 
 
 def radius(sides: Tensor) -> Tensor:
     """The shift along both axes after which a box of these [N, 2] sides has that IoU."""
     half = sides.sum(dim=1) / 2
     return half - (half**2 - sides.prod(dim=1) * (1 - _OVERLAP) / (1 + _OVERLAP)).sqrt()
+
+
+def centre_heatmaps(cells: Tensor, sigmas: Tensor, kinds: Tensor, shape: torch.Size) -> Tensor:
+    """[C, H, W] targets: for each class, the highest of the Gaussians on its objects' cells.
+
+    `pyops.render_heatmaps` takes one sigma, and here each of the N objects has its own.
+    """
+
+    def profiles(centres: Tensor, length: int) -> Tensor:
+        distances = torch.arange(length, device=cells.device) - centres[:, None]
+        return ((distances / sigmas[:, None]).square() * -0.5).clamp(min=_LEAST_EXPONENT).exp()
+
+    peaks = profiles(cells[:, 1], shape[1])[:, :, None] * profiles(cells[:, 0], shape[2])[:, None]
+    maps = kinds[:, None, None].expand_as(peaks)
+    return peaks.new_zeros(shape).scatter_reduce_(0, maps, peaks, "amax")
 
 
 def focal_loss(logits: Tensor, targets: Tensor) -> Tensor:
@@ -50,12 +67,10 @@ class CenterNet(OneStage):
 
     def photo_loss(self, maps: Tensor, target: Example) -> Tensor:
         centres, sides = (box_convert(target["boxes"], "xyxy", "cxcywh") / _STRIDE).split(2, dim=1)
-        size, heat = maps.shape[1:], torch.zeros_like(maps[4:])
-        cells = centres.floor().clamp(min=0).minimum(centres.new_tensor(size[::-1]) - 1)
-        sigmas = ((2 * radius(sides) + 1) / 6).tolist()
-        for label, cell, sigma in zip(target["labels"].tolist(), cells, sigmas, strict=True):
-            peak = pyops.render_heatmaps(cell[None, None], size, sigma)[0][0, 0]
-            heat[label - 1] = heat[label - 1].maximum(peak)
+        height, width = maps.shape[1:]
+        cells = centres.floor().clamp(min=0).minimum(centres.new_tensor([width - 1, height - 1]))
+        sigmas = (2 * radius(sides) + 1) / 6
+        heat = centre_heatmaps(cells, sigmas, target["labels"] - 1, maps[4:].shape)
         x, y = cells.long().T
         offsets, log_sides = maps[:4, y, x].T.split(2, dim=1)
         return (

@@ -33,20 +33,26 @@ def merge(things: Detections, stuff: Tensor, first_stuff: int) -> Detections:
         "ids", [H, W], which is 0 for void and else counts from 1 through the segments' "labels",
         "scores" and "boxes". Stuff scores 1.
     """
-    ids, segments = torch.zeros_like(stuff, dtype=torch.int64), []
+    scores, order = things["scores"].sort(descending=True, stable=True)
+    count, kinds = len(order), int(stuff.max())
+    # Every candidate has a number: first the things, best first, and then the kinds of stuff.
+    # Which of them become segments is settled on the device, with no wait for each.
+    numbers = torch.zeros_like(stuff, dtype=torch.int64)
+    for number, mask in enumerate(things["masks"][order], 1):
+        free = mask & (numbers == 0)
+        numbers.masked_fill_(free & (free.sum() > _LEAST_VISIBLE * mask.sum()), number)
+    numbers = torch.where((numbers == 0) & (stuff > 0), count + stuff.long(), numbers)
 
-    def claim(mask: Tensor, least: float, label: int, score: float) -> None:
-        if (free := mask & (ids == 0)).sum() > least:
-            segments.append([label, score, *boxes_round(free[None])[0].tolist()])
-            ids.masked_fill_(free, len(segments))
-
-    for n in things["scores"].argsort(descending=True, stable=True).tolist():
-        mask, label, score = [things[key][n] for key in ("masks", "labels", "scores")]
-        claim(mask, _LEAST_VISIBLE * mask.sum(), int(label), float(score))
-    for kind in stuff.flatten().bincount()[1:].nonzero()[:, 0].tolist():
-        claim(stuff == kind + 1, _LEAST_STUFF * stuff.numel(), first_stuff + kind, 1)
-    rows = torch.tensor(segments, device=ids.device).float().view(-1, 6)
-    return {"ids": ids, "labels": rows[:, 0].long(), "scores": rows[:, 1], "boxes": rows[:, 2:]}
+    areas = numbers.flatten().bincount(minlength=1 + count + kinds)[1:]
+    is_segment = torch.cat([areas[:count] > 0, areas[count:] > _LEAST_STUFF * stuff.numel()])
+    segments = is_segment.nonzero()[:, 0]
+    stuff_labels = torch.arange(first_stuff, first_stuff + kinds, device=stuff.device)
+    return {
+        "ids": F.pad(is_segment.cumsum(0) * is_segment, (1, 0))[numbers],
+        "labels": torch.cat([things["labels"][order], stuff_labels])[segments],
+        "scores": F.pad(scores.float(), (0, kinds), value=1)[segments],
+        "boxes": boxes_round(numbers == segments[:, None, None] + 1),
+    }
 
 
 class PanopticFPN(MaskRCNN):

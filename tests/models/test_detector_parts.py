@@ -3,6 +3,7 @@
 import copy
 import json
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -12,14 +13,16 @@ from torchvision.ops import FrozenBatchNorm2d, box_iou
 
 from tests.models.generated import TINY, dots, outlines, predicted, succeeding  # isort: skip
 
-from pyops import models
+from pyops import models, render_heatmaps
 from pyops.data.crops import boxes_round
 from pyops.data.source import Source
 from pyops.models._torchvision import without_epsilon
-from pyops.models.centernet import focal_loss, radius
+from pyops.models.centernet import centre_heatmaps, focal_loss, radius
 from pyops.models.panoptic import merge
 from pyops.tasks import Instances, Keypoints
 from pyops.tasks.base import Hints
+from tests.helpers import Recorder
+from tests.ops.samples import random_boxes
 
 DETECTORS = [
     "fast_rcnn",
@@ -153,6 +156,53 @@ def test_centernets_loss_and_decoding():
     found = model.decode(maps)
     torch.testing.assert_close(found["boxes"], torch.tensor([[5.0, 10, 21, 34]]))
     assert (found["labels"].tolist(), model.photo_loss(maps, found) < 1e-4) == ([2], True)
+
+
+def test_centernets_targets_are_the_highest_of_each_classes_gaussians():
+    cells, sigmas = torch.randint(12, (9, 2)).float(), torch.rand(9) * 3 + 0.2
+    kinds, expected = torch.randint(3, (9,)), torch.zeros(4, 12, 20)
+    for cell, sigma, kind in zip(cells, sigmas.tolist(), kinds, strict=True):
+        peak = render_heatmaps(cell[None, None], (12, 20), sigma)[0][0, 0]
+        expected[kind] = expected[kind].maximum(peak)
+    heat = centre_heatmaps(cells, sigmas, kinds, expected.shape)
+    torch.testing.assert_close(heat, expected)
+    assert torch.equal(heat == 1, expected == 1)
+
+
+def test_centernets_loss_launches_no_more_for_more_objects():
+    model, maps = models.create("centernet", num_classes=2, **TINY), torch.randn(6, 16, 16)
+    launches = set()
+    for count in 0, 2, 30:
+        target = {"boxes": random_boxes(count, 64, 64), "labels": torch.randint(1, 3, (count,))}
+        with Recorder() as recorder:
+            model.photo_loss(maps, target)
+        launches.add(len(recorder.calls))
+    assert len(launches) == 1
+
+
+@pytest.mark.parametrize(("count", "kinds"), [(0, 0), (0, 3), (12, 0), (12, 40)])
+def test_merging_is_painting_one_segment_at_a_time_without_a_wait_for_each(count, kinds):
+    masks = torch.rand(count, 20, 30) < torch.rand(count, 1, 1) * 0.2
+    things = {"masks": masks, "labels": torch.randint(4, (count,)), "scores": torch.rand(count)}
+    stuff = (torch.rand(20, 30) ** 3 * (kinds + 1)).long()
+    order = things["scores"].argsort(descending=True)
+    candidates = [
+        *[(masks[n], masks[n].sum() / 2, things["labels"][n], things["scores"][n]) for n in order],
+        *[(stuff == kind + 1, 0.004 * 600, 5 + kind, 1) for kind in range(kinds)],
+    ]
+    ids, segments = torch.zeros_like(stuff), []
+    for mask, least, label, score in candidates:
+        if (free := mask & (ids == 0)).sum() > least:
+            segments.append((int(label), float(score), boxes_round(free[None])[0].tolist()))
+            ids[free] = len(segments)
+
+    with Recorder() as recorder, mock.patch.object(torch.Tensor, "tolist", None):
+        merged = merge(things, stuff, 5)
+    assert torch.equal(merged["ids"], ids)
+    columns = [merged[key].tolist() for key in ("labels", "scores", "boxes")]
+    assert list(zip(*columns, strict=True)) == segments
+    waits = "aten::_local_scalar_dense", "aten::bincount", "aten::nonzero"
+    assert sum(operator.name() in waits for operator, _ in recorder.calls) <= 3
 
 
 def test_merging_things_and_stuff():
