@@ -57,4 +57,4 @@ format: $(ENVIRONMENT)
 
 # Installs nothing, so that it runs offline: it uses .venv if there is one, and else python3.
 gpu-check:
-	$(if $(shell command -v $(PYTHON)),$(PYTHON),python3) tools/gpu_check.py "$(RESULTS)"
+	$(if $(shell command -v $(PYTHON)),$(PYTHON),python3) tools/gpu_check.py "$(RESULTS)" $(LIMIT)

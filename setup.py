@@ -27,9 +27,10 @@ class CMakeBuild(build_ext):
             "-GNinja",
             f"-DPython_EXECUTABLE={sys.executable}",
             f"-DPYOPS_CUDA={os.environ.get('PYOPS_CUDA', 'ON')}",
+            f"-DPYOPS_BUILD_ISA={os.environ.get('PYOPS_BUILD_ISA', '')}",
             f"-DPYOPS_CUDA_ARCH_LIST={os.environ.get('TORCH_CUDA_ARCH_LIST', '')}",
         ]
-        for stale in package.glob("libpyops_*.so"):
+        for stale in package.glob("libpyops_*"):
             stale.unlink()
         # The tools of an environment that is not activated are beside its interpreter.
         path = os.pathsep.join(

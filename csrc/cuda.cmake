@@ -50,5 +50,14 @@ target_compile_options(pyops_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${NVCC_FLA
 target_link_options(pyops_cuda PRIVATE LINKER:--exclude-libs,ALL)
 target_link_libraries(pyops_cuda PRIVATE ${CMAKE_DL_LIBS})
 
+# ptxas tells of spills only as it compiles, so the build keeps a record for the tests.
+set_property(TARGET pyops_cuda PROPERTY CUDA_COMPILER_LAUNCHER
+  ${Python_EXECUTABLE} ${CMAKE_CURRENT_LIST_DIR}/record_spills.py ${CMAKE_CUDA_COMPILER_LAUNCHER})
+set(objects "$<FILTER:$<TARGET_OBJECTS:pyops_cuda>,INCLUDE,[.]cu[.]o$>")
+add_custom_command(TARGET pyops_cuda POST_BUILD
+  COMMAND ${CMAKE_COMMAND} -E cat "$<JOIN:${objects},.txt;>.txt" > libpyops_cuda.spills
+  COMMAND_EXPAND_LISTS VERBATIM)
+install(FILES ${CMAKE_BINARY_DIR}/libpyops_cuda.spills DESTINATION .)
+
 set(BUILT_CUDA_VERSION ${CMAKE_CUDA_COMPILER_VERSION})
 list(JOIN requested " " BUILT_CUDA_ARCHITECTURES)

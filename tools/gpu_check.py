@@ -1,7 +1,7 @@
 """Builds, tests, sanitizes and benchmarks on this machine's GPU, without a network.
 
-Usage: gpu_check.py RESULTS. Every step runs even if an earlier one fails, within a time limit of
-its own. It leaves gpu-check.log, gpu-check.json, and the benchmark's JSON file and chart.
+Usage: gpu_check.py RESULTS [SECONDS]. The steps share one time limit, and each runs even if an
+earlier one fails. It leaves gpu-check.log, gpu-check.json, and the benchmark's JSON file and chart.
 """
 
 import contextlib
@@ -14,21 +14,35 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
+from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryFile
 
 ROOT = Path(__file__).resolve().parents[1]
 _TAIL_LINES = 25
+# The time limit on a machine with at least this many cores. One with fewer gets more.
+_LIMIT_SECONDS, _CORES = 520, 16
+# What an interrupted step gets to save its results.
+_GRACE_SECONDS = 5
 
 
 @dataclass(frozen=True)
 class Step:
     name: str
     command: list[str]
-    limit_seconds: float
     environment: dict[str, str] | None = None
     #: Why it cannot run here.
     obstacle: str | None = None
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Steps that run together."""
+
+    steps: list[Step]
+    #: The share of the time limit that earlier stages must leave for it.
+    reserve: float = 0
 
 
 @dataclass(frozen=True)
@@ -39,7 +53,7 @@ class Outcome:
     output: str
 
 
-def run(step: Step) -> Outcome:
+def run(step: Step, deadline: float) -> Outcome:
     if step.obstacle:
         return Outcome(step.name, f"skipped: {step.obstacle}", 0, "")
     start = time.monotonic()
@@ -53,12 +67,12 @@ def run(step: Step) -> Outcome:
             start_new_session=True,
         )
         try:
-            code = process.wait(step.limit_seconds)
+            code = process.wait(deadline - start)
             status = f"failed with status {code}" if code else "passed"
         except subprocess.TimeoutExpired:
             os.killpg(process.pid, signal.SIGINT)  # The benchmark then saves what it has.
             with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(5)
+                process.wait(_GRACE_SECONDS)
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
@@ -67,12 +81,24 @@ def run(step: Step) -> Outcome:
         return Outcome(step.name, status, round(time.monotonic() - start, 1), output.read())
 
 
-def plan(results: Path, has_gpu: bool) -> list[list[Step]]:
-    """Stages, each of steps that run together. With a GPU their limits add up to 465 seconds."""
+def time_limit(cores: int) -> float:
+    return _LIMIT_SECONDS * max(1, _CORES / cores)
+
+
+def _workers(count: int) -> list[str]:
+    """Pytest's options for sharing tests among processes, where xdist is installed."""
+    if find_spec("xdist") is None:
+        return []
+    return [f"-n{count}", "--dist=worksteal", "-p", "tests.fresh_workers"]
+
+
+def plan(results: Path, has_gpu: bool, cores: int, instruction_set: str) -> list[Stage]:
     python = [sys.executable]
     backend = "cuda" if has_gpu else "cpu"
     tests = [*python, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
-    tests += ["--show-capture=no", f"--backend={backend}"]
+    tests += ["-p", "no:benchmark", "--show-capture=no", f"--backend={backend}"]
+    # Many processes share the cores, so idle threads must not spin.
+    shared_cores = {"OMP_WAIT_POLICY": "passive", "OMP_NUM_THREADS": str(max(2, cores // 4))}
     no_sanitizer = None if shutil.which("compute-sanitizer") else "compute-sanitizer is not on PATH"
     sanitized = [
         Step(
@@ -81,39 +107,46 @@ def plan(results: Path, has_gpu: bool) -> list[list[Step]]:
                 *("compute-sanitizer", f"--tool={tool}", "--error-exitcode=9", "--print-limit=20"),
                 *("--kernel-name", "kns=pyops", *tests, "-m", "tiny", "tests/ops"),
             ],
-            170,
             # Torch's pool would hide an access just past a tensor's end.
-            {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},
+            {**shared_cores, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},
             no_sanitizer if has_gpu else "no GPU",
         )
         for tool in ("memcheck", "racecheck", "synccheck")
     ]
     bench = [*python, "-m", "pyops", "bench", f"--device={backend}", f"--output={results}"]
-    patience = 1 if has_gpu else 5
+    build = [*python, "setup.py", "build_ext", "--inplace"]
+    op_tests = [*tests, *_workers(4 if cores >= 8 else 2), "tests/ops"]
+    other_tests = [*tests, *_workers(2 if cores >= 8 else 1), "--ignore=tests/ops"]
+    testing = [
+        Step("op tests", op_tests, shared_cores),
+        Step("other tests", other_tests, shared_cores),
+        *sanitized,
+    ]
     return [
-        [Step("build", [*python, "setup.py", "build_ext", "--inplace"], 110 * patience)],
-        [Step("info", [*python, "-m", "pyops", "info"], 20 * patience)],
-        [
-            Step("op tests", [*tests, "tests/ops"], 170 * patience),
-            Step("other tests", [*tests, "--ignore=tests/ops"], 170 * patience),
-            *sanitized,
-        ],
-        [Step("benchmark", [*bench, "--seconds=0.3"], 165 * patience)],
+        Stage([Step("build", build, {"PYOPS_BUILD_ISA": instruction_set})]),
+        Stage([Step("info", [*python, "-m", "pyops", "info"])], reserve=0.04),
+        Stage(testing, reserve=0.3),
+        Stage([Step("benchmark", [*bench, "--seconds=0.3"])], reserve=0.3),
     ]
 
 
-def check(stages: list[list[Step]], results: Path, has_gpu: bool) -> bool:
-    """Runs the stages, saving after each. Returns whether every step passed, on a GPU."""
+def check(stages: list[Stage], results: Path, has_gpu: bool, seconds: float) -> bool:
+    """Runs the stages, saving after each. Returns whether every step passed, on a GPU.
+
+    A stage may take all that is left of `seconds`, less the reserves of those after it.
+    """
+    end = time.monotonic() + seconds
     outcomes: list[Outcome] = []
-    for stage in stages:
-        with ThreadPoolExecutor(len(stage)) as pool:
-            outcomes += pool.map(run, stage)
+    for index, stage in enumerate(stages):
+        deadline = end - seconds * sum(later.reserve for later in stages[index + 1 :])
+        with ThreadPoolExecutor(len(stage.steps)) as pool:
+            outcomes += pool.map(partial(run, deadline=deadline), stage.steps)
         log = [f"==== {o.step}: {o.status}, {o.seconds} s\n{o.output}" for o in outcomes]
         (results / "gpu-check.log").write_text("\n".join(log))
         steps = [{**asdict(o), "output": o.output.splitlines()[-_TAIL_LINES:]} for o in outcomes]
         summary = {"format": 1, "on_gpu": has_gpu, "steps": steps}
         (results / "gpu-check.json").write_text(json.dumps(summary, indent=1))
-        for outcome in outcomes[-len(stage) :]:
+        for outcome in outcomes[-len(stage.steps) :]:
             if outcome.status.startswith("failed"):
                 print(*outcome.output.splitlines()[-_TAIL_LINES:], sep="\n")
     for outcome in outcomes:
@@ -123,14 +156,19 @@ def check(stages: list[list[Step]], results: Path, has_gpu: bool) -> bool:
     return has_gpu and all(outcome.status == "passed" for outcome in outcomes)
 
 
-def main() -> None:
+def main(folder: str, limit: str | None = None) -> None:
+    start = time.monotonic()
     import torch
 
-    results = Path(sys.argv[1]).resolve()
+    results = Path(folder).resolve()
     results.mkdir(parents=True, exist_ok=True)
-    has_gpu = torch.cuda.is_available()
-    sys.exit(0 if check(plan(results, has_gpu), results, has_gpu) else 1)
+    has_gpu, cores = torch.cuda.is_available(), len(os.sched_getaffinity(0))
+    # The CPU kernels are only the oracle here, and each of their libraries takes long to build.
+    best = torch.backends.cpu.get_cpu_capability().lower()
+    stages = plan(results, has_gpu, cores, best if best in ("avx512", "avx2") else "baseline")
+    seconds = (float(limit) if limit else time_limit(cores)) - (time.monotonic() - start)
+    sys.exit(0 if check(stages, results, has_gpu, seconds) else 1)
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

@@ -1,5 +1,7 @@
 """Installs the wheel in dist/ into other environments, and runs the op tests in each.
 
+It also checks that no kernel spills registers, on any of the wheel's architectures.
+
 Usage: wheel_check.py PYTHON... Each interpreter needs torch, torchvision, hypothesis and pytest.
 It is given no compiler, and cannot see the checkout's package.
 """
@@ -31,6 +33,7 @@ def check(python: Path, wheel: Path) -> bool:
             install,
             ["-c", _CONTENTS],
             ["-m", "pytest", "-qrf", "--tb=short", "--backend=cpu", "tests/ops", "tests/fuzz"],
+            ["-m", "pytest", "-qrf", "--tb=short", "tests/package/test_registers.py"],
         ]
         environment = {**os.environ, "PATH": str(python.parent), "PYTHONPATH": ""}
         return all(

@@ -1,25 +1,21 @@
-"""No CUDA kernel spills registers on an H100."""
+"""No CUDA kernel spills registers, on any architecture that this installation was built for."""
 
-import re
-import shutil
-import subprocess
+from pathlib import Path
 
 import pytest
 
-from tests.helpers import ROOT
+from pyops import _native
 
-SOURCES = sorted(path.relative_to(ROOT) for path in ROOT.glob("csrc/*/cuda*.cu"))
+ARCHITECTURES = [
+    "sm_" + name.removesuffix("+PTX").replace(".", "")
+    for name in _native.cuda_architectures.split()
+]
 
 
-@pytest.mark.skipif(shutil.which("nvcc") is None, reason="needs nvcc")
-@pytest.mark.parametrize("source", SOURCES, ids=str)
-def test_no_spills(source, tmp_path):
-    flags = (ROOT / "csrc/nvcc.flags").read_text().split()
-    command = ["nvcc", "-std=c++20", "-Icsrc", *flags, "-arch=sm_90", "-cubin", "-Xptxas=-v"]
-    done = subprocess.run(
-        [*command, source, "-o", tmp_path / "cubin"], cwd=ROOT, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
-    spills = re.findall(r"properties for (\S+)\n.* (\d+) bytes spill stores", done.stderr)
-    assert spills
-    assert [kernel for kernel, size in spills if size != "0"] == []
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_no_spills(architecture):
+    record = Path(_native.__file__).with_name("libpyops_cuda.spills")
+    rows = [line.split() for line in record.read_text().splitlines()]
+    spilt_bytes = [(kernel, int(size)) for target, size, kernel in rows if target == architecture]
+    assert spilt_bytes
+    assert {kernel: size for kernel, size in spilt_bytes if size} == {}
