@@ -1,6 +1,7 @@
 """Every op's CUDA kernels give the results and gradients of its CPU kernels. It needs no peer."""
 
 import math
+import os
 
 import pytest
 import torch
@@ -76,7 +77,7 @@ def test_small_workloads(backend, name, dtype, layout):
     compare_workload(backend, WORKLOADS[name](small), dtype, layout)
 
 
-@pytest.mark.backends("cuda")
+@pytest.mark.backends("cuda", *(["emulated"] if os.environ.get("PYOPS_REALISTIC") else []))
 @formats
 @pytest.mark.parametrize("name", WORKLOADS)
 def test_realistic_workloads(backend, name, dtype, layout):

@@ -81,6 +81,22 @@ def test_a_module_without_weights(backend):
         assert_same(patched(input=input, rois=rois), stock(input, rois))
 
 
+def test_weights_on_the_gpu_count_though_the_arguments_are_on_the_cpu(monkeypatch):
+    """Detectron2's models are called so."""
+    _, patched = stock_and_patched(detectors.small("FasterRCNN"))
+    monkeypatch.setattr(torch.nn.Parameter, "is_cuda", True, raising=False)
+    assert "pyops::nms" not in called_operators(patched, detectors.generated()[0])
+
+
+def test_the_choice_breaks_no_graph():
+    pooler = torchvision.ops.MultiScaleRoIAlign(["0"], 2, 2)
+    pooler.weight = torch.nn.Parameter(torch.ones(1))
+    pyops.patch(pooler)
+    arguments = {"0": torch.randn(1, 2, 8, 8)}, [torch.tensor([[1, 1, 20, 27.0]])], [(32, 32)]
+    compiled = torch.compile(pooler, fullgraph=True, backend="eager")
+    assert_same(compiled(*arguments), pooler(*arguments))
+
+
 def test_processors(backend):
     transformers = pytest.importorskip("transformers")
     sam = stock_and_patched(transformers.Sam2ImageProcessor())
