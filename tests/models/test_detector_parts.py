@@ -247,7 +247,10 @@ def test_mirrored_keypoints_change_sides(tmp_path):
 
 
 def create(name):
-    needed = {"num_classes": 2, "num_stuff": 2, "num_keypoints": 3, "size": 64}
+    # At 64, SSD's last convolution strides over a 1x1 map. In bfloat16 on the CPU, torch's gradient
+    # for that can hold uninitialised memory.
+    size = 128 if name == "ssd" else 64
+    needed = {"num_classes": 2, "num_stuff": 2, "num_keypoints": 3, "size": size}
     options = {key: own for key, own in needed.items() if key in models.option_names(name)}
     return models.create(name, **options, **TINY)
 
