@@ -135,6 +135,8 @@ def check(stages: list[Stage], results: Path, has_gpu: bool, seconds: float) -> 
 
     A stage may take all that is left of `seconds`, less the reserves of those after it.
     """
+    # A shell's background jobs ignore interrupts, and the steps must not inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     end = time.monotonic() + seconds
     outcomes: list[Outcome] = []
     for index, stage in enumerate(stages):

@@ -1,5 +1,6 @@
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -30,6 +31,15 @@ def test_it_carries_on_past_a_failure_and_a_hang(tmp_path):
     statuses = ["failed with status 1", "failed: out of time", "skipped: no tool", "passed"]
     assert [step["status"] for step in steps] == statuses
     assert {"why", "done"} <= set((tmp_path / "gpu-check.log").read_text().split())
+
+
+def test_steps_can_be_interrupted_even_in_a_background_job(tmp_path):
+    script = "import signal; assert signal.getsignal(signal.SIGINT) != signal.SIG_IGN"
+    before = signal.signal(signal.SIGINT, signal.SIG_IGN)
+    try:
+        assert check([Stage([python("saves", script)])], tmp_path, has_gpu=True, seconds=60)
+    finally:
+        signal.signal(signal.SIGINT, before)
 
 
 def test_a_rehearsal_is_not_a_pass(tmp_path):
