@@ -1,6 +1,5 @@
-// Mask resize on CUDA. A warp takes a tile of an image. Each lane walks down a few of its columns,
-// and keeps the mask rows round the current pixel in registers, resized across. The tile goes out
-// through shared memory, as 16-byte vectors whatever the image's width.
+// Mask resize on CUDA. A block takes a tile of an image. It first resizes the tile's mask rows
+// across, into shared memory. Then a warp mixes those into a row of pixels, four to a lane.
 #include "common/cuda/kernel.cuh"
 #include "resize_masks/math.h"
 
@@ -9,141 +8,209 @@ namespace {
 
 using namespace cuda;
 
-constexpr int kWarps = 4;
-constexpr int kThreads = kWarps * kWarp;
-constexpr int kColumnsPerLane = 4;
-constexpr int kTileRows = kWarp, kTileColumns = kColumnsPerLane * kWarp;
-constexpr int kVector = Vector<bool>::kSize;
+constexpr int kPixelsPerLane = sizeof(unsigned);
+constexpr int kTileColumns = kPixelsPerLane * kWarp;
+constexpr int kThreads = kTileColumns, kWarps = kThreads / kWarp;
+constexpr int kMinTileRows = 8, kMaxTileRows = 64;
+constexpr int kStagedRows = 32;
+// Tiles are made shorter until there are this many, so that every SM has several.
+constexpr int kEnoughTiles = 1024;
+// A single resize has weight only on the first two taps.
+constexpr int kSingleTaps = 2;
 
 template <class A>
 struct Params {
   Problem problem;
   Axes<A> axes;
   A threshold;
-  int tiles;  // Of an image.
+  int tile_rows;
   Divisor by_tiles_across;
 };
 
-// A warp's shared memory.
-template <class A>
-struct alignas(16) Tile {
-  bool pixels[kTileRows][kTileColumns];  // Each row from its first aligned pixel on.
-  Taps<A> rows[kTileRows];
+// The first K taps of a pixel, aligned so that shared memory gives them in 16-byte loads.
+template <class A, int K>
+struct alignas(16) FirstTaps {
+  int cell[K];
+  A weight[K];
+
+  static __device__ __forceinline__ FirstTaps of(const Taps<A>& taps) {
+    FirstTaps first;
+    unrolled<K>(K, [&](int k) { first.cell[k] = taps.cell[k], first.weight[k] = taps.weight[k]; });
+    return first;
+  }
+
+  __device__ __forceinline__ int last_cell() const {
+    int last = 0;
+    unrolled<K>(K, [&](int k) { last = std::max(last, cell[k]); });
+    return last;
+  }
 };
 
-// The pixels of a run that whole, aligned vectors cover.
-__device__ __forceinline__ Range aligned_part(const bool* run, int count) {
-  const int head = std::min(int(-reinterpret_cast<uintptr_t>(run) % kVector), count);
-  return {head, head + (count - head) / kVector * kVector};
-}
+// A block's shared memory.
+template <class A, int K>
+struct Tile {
+  FirstTaps<A, K> down[kMaxTileRows];
+  A staged[kStagedRows * kTileColumns];
+};
 
-// A lane's columns of one mask.
-template <class T, class A = Acc<T>>
-class Walker {
+// One column of pixels, for every row of a mask. Its addresses are in bytes, so that each load
+// costs one 64-bit addition.
+template <class T, int K>
+class Column {
+  using A = Acc<T>;
+
  public:
-  __device__ __forceinline__ Walker(const Params<A>& params, int64_t n, Range columns)
-      : masks_(params.problem.masks), mask_(params.problem.template mask<T>(n)) {
-#pragma unroll
-    for (int j = 0; j < kColumnsPerLane; ++j) {
-      const int x = columns.begin + j * kWarp + lane_index();
-      across_[j] = params.axes.across.taps(std::min(x, columns.end - 1));
-    }
+  __device__ __forceinline__ Column(const Problem& problem, int64_t n, FirstTaps<A, K> across)
+      : across_(across), row_bytes_(problem.masks.stride[2] * sizeof(T)) {
+    const char* const mask = reinterpret_cast<const char*>(problem.mask<T>(n));
+    const size_t cell_bytes = problem.masks.stride[3] * sizeof(T);
+    unrolled<K>(K, [&](int k) { cells_[k] = mask + unsigned(across.cell[k]) * cell_bytes; });
   }
 
-  // Going down, a tap's mask row is most often its last one, or that of the next tap.
-  __device__ __forceinline__ void move_to(const Taps<A>& down) {
-#pragma unroll
-    for (int k = 0; k < kTaps; ++k) {
-      const int row = down.cell[k], next = std::min(k + 1, kTaps - 1);
-      if (down.weight[k] == 0 || row == held_[k]) continue;
-#pragma unroll
-      for (int j = 0; j < kColumnsPerLane; ++j) {
-        values_[j][k] = row == held_[next] ? values_[j][next] : stretch(row, across_[j]);
-      }
-      held_[k] = row;
-    }
-  }
-
-  __device__ __forceinline__ A logit(const Taps<A>& down, int j) const {
-    return weighted_sum<kTaps>(down.weight, [&](int k) { return values_[j][k]; });
+  // Mask row `row`, resized across.
+  __device__ __forceinline__ A operator[](unsigned row) const {
+    A values[K];
+    unrolled<K>(K, [&](int k) {
+      values[k] = A(*reinterpret_cast<const T*>(cells_[k] + row * row_bytes_));
+    });
+    return weighted_sum<K>(across_.weight, [&](int k) { return values[k]; });
   }
 
  private:
-  __device__ __forceinline__ A stretch(int row, const Taps<A>& across) const {
-    const T* const cells = mask_ + row * masks_.stride[2];
-    return weighted_sum<kTaps>(across.weight, [&](int k) {
-      return across.weight[k] == 0 ? A(0) : A(cells[across.cell[k] * masks_.stride[3]]);
-    });
-  }
-
-  const View& masks_;
-  const T* mask_;
-  Taps<A> across_[kColumnsPerLane];
-  A values_[kColumnsPerLane][kTaps] = {};
-  int held_[kTaps] = {-1, -1, -1, -1};
+  FirstTaps<A, K> across_;
+  size_t row_bytes_;
+  const char* cells_[K];
 };
 
-template <class T>
-__global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 2 : 3)
+// Each thread fills its column of `tile.staged`. A batch of rows is loaded before any is stored, so
+// that the loads wait for memory together.
+template <class T, int K, class A>
+__device__ __forceinline__ void stage(const Column<T, K>& column, Range rows, Tile<A, K>& tile) {
+  constexpr int kBatch = 32 / sizeof(A);
+  static_assert(kStagedRows % kBatch == 0);
+#pragma unroll 1
+  for (int first = 0; first < rows.size(); first += kBatch) {
+    A values[kBatch];
+    unrolled<kBatch>(
+        kBatch, [&](int i) { values[i] = column[std::min(rows.begin + first + i, rows.end - 1)]; });
+    unrolled<kBatch>(
+        kBatch, [&](int i) { tile.staged[(first + i) * kTileColumns + threadIdx.x] = values[i]; });
+  }
+}
+
+// The lane's pixels of the tile's row y, a byte each. The staged rows start at `first_row`.
+template <class A, int K>
+__device__ __forceinline__ unsigned mix(const Tile<A, K>& tile, int first_row, int y, A threshold) {
+  const FirstTaps<A, K> down = tile.down[y];
+  const int origin = lane_index() * kPixelsPerLane - first_row * kTileColumns;
+  A logits[kPixelsPerLane];
+  unrolled<K>(K, [&](int k) {
+    // This is `weighted_sum`, but a row without weight is not even read.
+    const A weight = down.weight[k];
+    if (k > 0 && weight == 0) return;
+    const auto row =
+        load_vector<kPixelsPerLane>(tile.staged + (origin + down.cell[k] * kTileColumns));
+    unrolled<kPixelsPerLane>(kPixelsPerLane, [&](int i) {
+      logits[i] = k == 0 ? weight * row.item[i] : multiply_add(weight, row.item[i], logits[i]);
+    });
+  });
+  unsigned pixels = 0;
+  unrolled<kPixelsPerLane>(kPixelsPerLane, [&](int i) {
+    if (logits[i] > threshold) pixels |= 1 << 8 * i;
+  });
+  return pixels;
+}
+
+// Writes the first `count` of a warp's pixels as aligned words, wherever `run` starts.
+__device__ __forceinline__ void store_run(bool* run, int count, unsigned pixels) {
+  const int lane = lane_index();
+  const int skew = int(-reinterpret_cast<uintptr_t>(run) % kPixelsPerLane);
+  if ((skew | count % kPixelsPerLane) == 0) {
+    if (lane * kPixelsPerLane < count) aligned_cast<unsigned>(run)[lane] = pixels;
+    return;
+  }
+  const int head = std::min(skew, count), in_words = (count - head) & -kPixelsPerLane;
+  const unsigned word = __funnelshift_r(pixels, __shfl_down_sync(kAllLanes, pixels, 1), 8 * head);
+  if (lane * kPixelsPerLane < in_words) aligned_cast<unsigned>(run + head)[lane] = word;
+  // The first lanes write the few pixels before and after the words.
+  const unsigned x = lane < head ? lane : lane + in_words;
+  const unsigned holder = __shfl_sync(kAllLanes, pixels, x / kPixelsPerLane);
+  if (int(x) < count) run[x] = holder >> 8 * (x % kPixelsPerLane) & 1;
+}
+
+template <class T, int K>
+__global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 4 : 6)
     resize(const __grid_constant__ Params<Acc<T>> params) {
   using A = Acc<T>;
-  const int lane = lane_index();
-  const int height = params.axes.down.pixels(), width = params.axes.across.pixels();
-  Tile<A>& tile = shared_memory<Tile<A>>()[warp_index()];
+  Tile<A, K>& tile = *shared_memory<Tile<A, K>>();
+  const int width = params.axes.across.pixels(), thread = threadIdx.x;
+  const auto [tile_y, tile_x] = params.by_tiles_across(blockIdx.x);
+  const int top = tile_y * params.tile_rows, left = tile_x * kTileColumns;
+  const int rows = std::min(params.tile_rows, params.axes.down.pixels() - top);
+  const int columns = std::min(+kTileColumns, width - left);
 
-  // Where an image has fewer tiles than a block has warps, the others take further images.
-  const int shared_by = std::min(params.tiles, int(kWarps)), images = kWarps / shared_by;
-  const int own = blockIdx.x * kWarps + warp_index() % shared_by, first = warp_index() / shared_by;
-  if (own >= params.tiles || first >= images) return;
-  const auto [tile_y, tile_x] = params.by_tiles_across(own);
-  const int top = tile_y * kTileRows, left = tile_x * kTileColumns;
-  const int rows = std::min(int(kTileRows), height - top);
-  const int columns = std::min(int(kTileColumns), width - left);
-  tile.rows[lane] = params.axes.down.taps(std::min(top + lane, height - 1));
+  if (thread < rows) tile.down[thread] = FirstTaps<A, K>::of(params.axes.down.taps(top + thread));
+  const auto across =
+      FirstTaps<A, K>::of(params.axes.across.taps(std::min(left + thread, width - 1)));
+  __syncthreads();
+  const Range mask_rows{tile.down[0].cell[0], tile.down[rows - 1].last_cell() + 1};
 
-  for (int64_t n = int64_t(blockIdx.y) * images + first; n < params.problem.count();
-       n += int64_t(gridDim.y) * images) {
-    __syncwarp();  // The taps have been written, and the last image's pixels read.
+  for (int64_t n = blockIdx.y; n < params.problem.count(); n += gridDim.y) {
+    const Column<T, K> column(params.problem, n, across);
     bool* const corner = params.problem.image_row(n, top) + left;
-    Walker<T> walker(params, n, {left, left + columns});
-    for (int y = 0; y < rows; ++y) {
-      const Taps<A> down = tile.rows[y];
-      walker.move_to(down);
-      bool* const run = corner + y * width;
-      const Range aligned = aligned_part(run, columns);
-#pragma unroll
-      for (int j = 0; j < kColumnsPerLane; ++j) {
-        const int x = j * kWarp + lane;
-        const bool is_set = walker.logit(down, j) > params.threshold;
-        if (aligned.contains(x)) {
-          tile.pixels[y][x - aligned.begin] = is_set;
-        } else if (x < columns) {
-          run[x] = is_set;
-        }
+    if (mask_rows.size() > kStagedRows) {
+      // The mask shrinks so much that its rows are not shared, so each pixel reads its own cells.
+#pragma unroll 2
+      for (int y = 0; y < rows && thread < columns; ++y) {
+        const FirstTaps<A, K> down = tile.down[y];
+        A values[K];
+        unrolled<K>(K, [&](int k) { values[k] = column[down.cell[k]]; });
+        corner[y * width + thread] =
+            weighted_sum<K>(down.weight, [&](int k) { return values[k]; }) > params.threshold;
       }
+      continue;
     }
-    __syncwarp();
-    for (int i = lane * kVector; i < rows * kTileColumns; i += kWarp * kVector) {
-      const int y = i / kTileColumns, x = i % kTileColumns;
-      bool* const run = corner + y * width;
-      const Range aligned = aligned_part(run, columns);
-      if (x >= aligned.size()) continue;
-      store_vector(run + aligned.begin + x, load_vector<kVector>(&tile.pixels[y][x]));
+    if (n != blockIdx.y) __syncthreads();  // The last mask's rows may still be being read.
+    if (thread < columns) stage(column, mask_rows, tile);
+    __syncthreads();
+    bool* run = corner + warp_index() * width;
+#pragma unroll 2
+    for (int y = warp_index(); y < rows; y += kWarps, run += kWarps * width) {
+      store_run(run, columns, mix(tile, mask_rows.begin, y, params.threshold));
     }
   }
+}
+
+// The height of a tile. The kernel is right with any, and quickest if the mask rows can be staged.
+int choose_tile_rows(const Problem& problem, int64_t tiles_across) {
+  const int64_t height = problem.images.size[2];
+  const double first_scale = double(problem.masks.size[2]) / problem.down.padded;
+  const double scale = first_scale * problem.down.kept / double(height);
+  // Beyond a tile's first and last rows, each resize reaches up to one more row of its input.
+  const double reach = 2 + (problem.down.kept == height ? 0 : 2 * first_scale);
+  const double staged = (kStagedRows - reach) / scale;
+  const double spread = double(problem.count() * tiles_across * height) / kEnoughTiles;
+  const int most = clamp_to_int(std::min(staged, spread), kMinTileRows, kMaxTileRows);
+  return int(ceil_div(height, ceil_div(height, most)));
 }
 
 }  // namespace
 
 void forward(const Problem& problem, Context& context) {
-  dispatch_float(problem.masks.dtype, [&]<class T>() {
+  const int64_t height = problem.images.size[2], width = problem.images.size[3];
+  const int64_t tiles_across = ceil_div(width, kTileColumns);
+  const int tile_rows = choose_tile_rows(problem, tiles_across);
+  const auto start = [&]<class T, int K>() {
     using A = Acc<T>;
-    const int across = int(ceil_div(problem.images.size[3], kTileColumns));
-    const int tiles = int(ceil_div(problem.images.size[2], kTileRows)) * across;
-    const int images = kWarps / std::min(tiles, kWarps);
-    launch(context, resize<T>, ceil_div(tiles, kWarps), ceil_div(problem.count(), images), kThreads,
-           kWarps * sizeof(Tile<A>),
-           Params<A>{problem, Axes<A>(problem), A(problem.threshold), tiles, Divisor(across)});
+    launch(context, resize<T, K>, ceil_div(height, tile_rows) * tiles_across, problem.count(),
+           kThreads, sizeof(Tile<A, K>),
+           Params<A>{problem, Axes<A>(problem), A(problem.threshold), tile_rows,
+                     Divisor(tiles_across)});
+  };
+  const bool is_single = problem.down.kept == height && problem.across.kept == width;
+  dispatch_float(problem.masks.dtype, [&]<class T>() {
+    if (is_single) return start.template operator()<T, kSingleTaps>();
+    start.template operator()<T, kTaps>();
   });
 }
 

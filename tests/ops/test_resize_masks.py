@@ -25,6 +25,8 @@ SIZES = {
     "sam_down": ((32, 64), (11, 21), (128, 256), (101, 256)),
     "down_then_up": ((50, 140), (67, 41), (9, 11), (7, 10)),
     "a_little_down_then_up": ((20, 40), (50, 90), (14, 29), (14, 25)),
+    "twice_down_only": ((12, 20), (30, 44), (9, 44), (7, 44)),
+    "twice_across_only": ((12, 20), (30, 44), (30, 15), (30, 13)),
 }
 
 
@@ -39,6 +41,30 @@ def test_values(backend, sizes):
         masks = torch.randn(1, 3, *sizes[0]).to(dtype)
         resized = pyops.resize_masks(backend(masks), sizes[1], threshold, **keywords(sizes))
         assert assert_resized(resized, masks, sizes[1], threshold, **keywords(sizes)) > 0.98
+
+
+@pytest.mark.tiny
+@pytest.mark.parametrize("width", [1, 2, 3, 4, 5, 127, 128, 129, 130, 131, 132, 257])
+def test_rows_that_start_and_end_at_any_byte(backend, width):
+    masks = backend(torch.randn(2, 9, width))
+    assert_same(pyops.resize_masks(masks, (9, width)), masks > 0)
+
+
+@pytest.mark.parametrize("options", [{}, {"padded_size": (90, 20), "input_size": (81, 17)}])
+@pytest.mark.parametrize("mask_height", [68, 69, 70, 71, 72, 76, 80])
+def test_tiles_with_about_as_many_mask_rows_as_a_block_holds(backend, mask_height, options):
+    masks = torch.randn(2, mask_height, 11)
+    resized = pyops.resize_masks(backend(masks), (16, 37), **options)
+    assert assert_resized(resized, masks, (16, 37), **options) > 0.98
+
+
+@pytest.mark.parametrize("options", [{}, {"padded_size": (280, 20), "input_size": (250, 17)}])
+@pytest.mark.parametrize("mask_height", [20, 70])
+def test_a_mask_is_resized_alike_alone_and_among_many(backend, mask_height, options):
+    """On CUDA, many masks have taller tiles."""
+    masks = backend(torch.randn(520, mask_height, 3))
+    resized = pyops.resize_masks(masks, (128, 8), **options)
+    assert_same(resized[-2:], pyops.resize_masks(masks[-2:], (128, 8), **options))
 
 
 def test_two_resizes_are_not_one(backend):
@@ -90,7 +116,7 @@ def test_leading_dimensions(backend, leading):
 @pytest.mark.parametrize("size", [(301, 403), (71, 403)])
 def test_threads_that_share_an_image(backend, size, layout):
     masks, options = (
-        torch.randn(1, 3, 150, 170),
+        backend(torch.randn(1, 3, 150, 170)),
         {"padded_size": (600, 600), "input_size": (450, 600)},
     )
     with threads(7):
@@ -108,10 +134,9 @@ def test_empty(backend, leading, size):
     assert (resized.shape, resized.dtype) == ((*leading, *size), torch.bool)
 
 
-@pytest.mark.backends("cpu", "cuda")
 def test_more_masks_than_a_grid_has_rows(backend):
-    masks = backend(torch.randn(300_000, 2, 2))
-    assert_same(pyops.resize_masks(masks, 2), masks > 0)
+    masks = backend(torch.randn(66_000, 2, 4))
+    assert_same(pyops.resize_masks(masks, (2, 4)), masks > 0)
 
 
 @pytest.mark.parametrize(
