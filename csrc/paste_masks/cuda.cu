@@ -1,7 +1,6 @@
-// Mask paste on CUDA. Forward is one launch that writes each image as a flat run of 16-byte
-// vectors, whatever its width, and samples the mask only for vectors that meet the box.
-#include "common/cuda/kernel.cuh"
-#include "paste_masks/math.h"
+// Mask paste on CUDA. In forward, a block takes a piece of an image. It writes the background as a
+// flat run of 16-byte vectors, whatever the image's width, and its warps then paint the box.
+#include "paste_masks/cuda_sampling.cuh"
 
 namespace pyops::paste_masks {
 namespace {
@@ -10,77 +9,84 @@ using namespace cuda;
 
 constexpr int kThreads = 256;
 constexpr int kWarps = kThreads / kWarp;
-constexpr int kVectorsPerThread = 8;
+constexpr int kMinPiecePixels = 4096, kMaxPieceBytes = 32768;
+// Pieces are made smaller until there are this many, so that every SM has several.
+constexpr int kEnoughPieces = 2048;
 
+// A piece is whole rows, or part of one very long row, so its pixels are adjacent in memory.
 template <class In, class Out>
 struct Params {
   Problem problem;
   Finish<Out, Acc<In>> finish;
-  int parts;  // Blocks per image.
-  Divisor by_width;
+  int piece_rows, piece_columns;
+  Divisor by_pieces_across, by_width;
 };
 
-// One thread places the mask for its block.
-template <class A>
-__device__ __forceinline__ Placement<A> place_once(const Problem& problem, int64_t n) {
-  Placement<A>* const shared = shared_memory<Placement<A>>();
-  __syncthreads();  // The previous mask's placement may still be being read.
-  if (threadIdx.x == 0) *shared = place<A>(problem, n);
-  __syncthreads();
-  return *shared;
-}
+// Writes `value` to the flat range `pixels` of an image, but for the vectors that lie within the
+// box's `rows` and `columns`.
+template <class Out>
+__device__ __forceinline__ void fill_background(Out* image, Range pixels, Out value, Range rows,
+                                                Range columns, const Divisor& by_width) {
+  constexpr int N = Vector<Out>::kSize;
+  // A piece starts wherever the last one ended: a few pixels at each end are written singly.
+  Out* const run = image + pixels.begin;
+  const int thread = threadIdx.x;
+  const int head =
+      std::min(int(-reinterpret_cast<uintptr_t>(run) / sizeof(Out) % N), pixels.size());
+  const int in_vectors = (pixels.size() - head) / N * N;
+  if (thread < pixels.size() - in_vectors)
+    run[thread < head ? thread : thread + in_vectors] = value;
 
-// The N pixels of image n from flat offset `first` on, which may run over several rows.
-template <int N, class In, class Out, class A>
-__device__ __forceinline__ Vector<Out, N> pixels_at(const Params<In, Out>& params, int64_t n,
-                                                    const Placement<A>& placement, int first) {
-  const View& masks = params.problem.masks;
-  const int width = int(params.problem.images.size[2]);
-  const Range rows = placement.y.window, columns = placement.x.window;
-  Vector<Out, N> pixels;
-#pragma unroll
-  for (int i = 0; i < N; ++i) pixels.item[i] = params.finish.background(placement);
-  if (first + N <= rows.begin * width || first >= rows.end * width) return pixels;
-
-  auto [y, x] = params.by_width(first);
-  if (x + N <= width && columns.intersect({x, x + N}).empty()) return pixels;
-  Sample<A> down = placement.y.sample(y);
-#pragma unroll
-  for (int i = 0; i < N; ++i) {
-    if (rows.contains(y) && columns.contains(x)) {
-      const Sample<A> across = placement.x.sample(x);
-      pixels.item[i] =
-          params.finish(interpolate(row_value<In>(masks, n, down.cell, across),
-                                    row_value<In>(masks, n, down.cell + 1, across), down.fraction));
-    }
-    if (++x == width) {
-      x = 0;
-      down = placement.y.sample(++y);
-    }
+  Vector<Out> vector;
+  unrolled<N>(N, [&](int i) { vector.item[i] = value; });
+  const int first = head + thread * N, end = head + in_vectors;
+  if (rows.empty()) {
+#pragma unroll 4
+    for (int i = first; i < end; i += kThreads * N) store_vector(run + i, vector);
+    return;
   }
-  return pixels;
+#pragma unroll 2
+  for (int i = first; i < end; i += kThreads * N) {
+    const auto [y, x] = by_width(pixels.begin + i);
+    if (!rows.contains(y) || x < columns.begin || x > columns.end - N)
+      store_vector(run + i, vector);
+  }
 }
 
 template <class In, class Out>
 __global__ void __launch_bounds__(kThreads, sizeof(In) == 8 ? 2 : 4)
     paste(const __grid_constant__ Params<In, Out> params) {
-  constexpr int N = Vector<Out>::kSize;
   const View& images = params.problem.images;
-  const int pixels = int(images.size[1] * images.size[2]);
+  const int height = int(images.size[1]), width = int(images.size[2]);
+  const auto [piece_y, piece_x] = params.by_pieces_across(blockIdx.x);
+  const int top = piece_y * params.piece_rows, left = piece_x * params.piece_columns;
+  const int bottom = std::min(top + params.piece_rows, height);
+  const int right = std::min(left + params.piece_columns, width);
 
   for (int64_t n = blockIdx.y; n < images.size[0]; n += gridDim.y) {
     const auto placement = place_once<Acc<In>>(params.problem, n);
     Out* const image = images.at<Out>(n);
-    // An image starts wherever the last one ended: a few pixels at each end are written singly.
-    const int head = std::min(int(-reinterpret_cast<uintptr_t>(image) % 16 / sizeof(Out)), pixels);
-    const int vectors = (pixels - head) / N;
-    if (blockIdx.x == 0 && int(threadIdx.x) < pixels - vectors * N) {
-      const int pixel = int(threadIdx.x) < head ? threadIdx.x : threadIdx.x + vectors * N;
-      image[pixel] = pixels_at<1>(params, n, placement, pixel).item[0];
-    }
-    // Blocks take turns through the image, which shares the box's rows among them.
-    for (int v = blockIdx.x * kThreads + threadIdx.x; v < vectors; v += params.parts * kThreads) {
-      store_vector(image + head + v * N, pixels_at<N>(params, n, placement, head + v * N));
+    const Range rows = placement.y.window.intersect({top, bottom});
+    const Range columns = placement.x.window.intersect({left, right});
+    fill_background(image, {top * width + left, (bottom - 1) * width + right},
+                    params.finish.background(placement), rows, columns, params.by_width);
+    if (rows.empty() || columns.empty()) continue;
+    __syncthreads();  // The vectors that cross the box's sides are painted over.
+
+    // Warps take turns at the box's tiles, which are a warp wide and at most as high.
+    const int tiles_across = ceil_div(columns.size(), kWarp);
+    const int tiles = tiles_across * ceil_div(rows.size(), kWarp);
+    for (int tile = warp_index(); tile < tiles; tile += kWarps) {
+      const int y = rows.begin + tile / tiles_across * kWarp;
+      // Lanes beyond the box repeat its last column, which is cheaper than a branch in each row.
+      const int x =
+          std::min(columns.begin + tile % tiles_across * kWarp + lane_index(), columns.end - 1);
+      Out* pixel = image + (y * width + x);
+      walk_column<In>(params.problem.masks, n, placement, {y, std::min(y + kWarp, rows.end)}, x,
+                      [&](Acc<In> probability) {
+                        *pixel = params.finish(probability);
+                        pixel += width;
+                      });
     }
   }
 }
@@ -115,13 +121,17 @@ __global__ void __launch_bounds__(kThreads, 2)
 }  // namespace
 
 void forward(const Problem& problem, Context& context) {
+  const int64_t count = problem.images.size[0];
+  const int height = int(problem.images.size[1]), width = int(problem.images.size[2]);
   dispatch_forward(problem, [&]<class In, class Out>() {
-    const int parts = int(ceil_div(problem.images.size[1] * problem.images.size[2],
-                                   kThreads * kVectorsPerThread * Vector<Out>::kSize));
-    launch(context, paste<In, Out>, parts, problem.images.size[0], kThreads,
+    const int pixels = int(std::clamp<int64_t>(count * height * width / kEnoughPieces,
+                                               kMinPiecePixels, kMaxPieceBytes / sizeof(Out)));
+    const int rows = std::max(pixels / width, 1), columns = std::min(pixels, width);
+    const int pieces_across = ceil_div(width, columns);
+    launch(context, paste<In, Out>, ceil_div(height, rows) * pieces_across, count, kThreads,
            sizeof(Placement<Acc<In>>),
-           Params<In, Out>{problem, Finish<Out, Acc<In>>(problem), parts,
-                           Divisor(problem.images.size[2])});
+           Params<In, Out>{problem, Finish<Out, Acc<In>>(problem), rows, columns,
+                           Divisor(pieces_across), Divisor(width)});
   });
 }
 

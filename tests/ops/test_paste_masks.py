@@ -62,6 +62,30 @@ def test_any_shape(backend, data):
     check(backend, masks, boxes, size, draw(st.sampled_from(CONVENTIONS)), threshold)
 
 
+@both_conventions
+@pytest.mark.parametrize("size", [(3, 4096), (3, 4097), (2, 9001), (4200, 3), (130, 67)], ids=str)
+def test_images_that_several_blocks_share(backend, size, convention):
+    """One box covers the image, so it crosses every border between blocks."""
+    boxes = random_boxes(3, *size).double()
+    boxes[0] = torch.tensor([-1.3, -0.6, size[1] + 0.7, size[0] + 1.2])
+    check(backend, torch.rand(3, 40, 6).double(), boxes, size, convention)
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_box_sides_at_every_place_in_a_vector(backend, dtype):
+    """A box as large as its mask copies it."""
+    masks = (torch.randint(1, 9, (18, 5, 33)) / 8).to(dtype)
+    boxes = torch.tensor([[x, 1.0, x + 33, 6] for x in range(18)])
+    expected = torch.zeros(18, 7, 50, dtype=dtype)
+    for x, mask in enumerate(masks):
+        expected[x, 1:6, x : x + 33] = mask
+    for threshold, wanted in (None, expected), (0.5, expected >= 0.5):
+        pasted = pyops.paste_masks(
+            *backend(masks, boxes), (7, 50), threshold, convention="detectron2"
+        )
+        assert_same(pasted.cpu(), wanted)
+
+
 @pytest.mark.backends("cpu", "cuda", "cpu_sanitized")
 @both_conventions
 def test_a_detectors_size_at_any_thread_count(backend, convention):
