@@ -7,6 +7,9 @@ namespace {
 using namespace cuda;
 
 constexpr int kThreads = 256, kWarps = kThreads / kWarp;
+// A lane reads this many words of each mask at once.
+constexpr int kWords = Vector<unsigned>::kSize;
+static_assert(MaskBits::kGroupRows % kWords == 0);
 
 struct Params {
   Problem problem;
@@ -21,8 +24,9 @@ __global__ void __launch_bounds__(kThreads, 2) count_pairs(const __grid_constant
     const unsigned *first = params.a.of(a), *second = params.b.of(b);
     int both = 0;
 #pragma unroll 4
-    for (int i = common.begin + lane_index(); i < common.end; i += kWarp) {
-      both += __popc(first[i] & second[i]);
+    for (int i = common.begin + lane_index() * kWords; i < common.end; i += kWarp * kWords) {
+      const auto of_a = load_vector<kWords>(first + i), of_b = load_vector<kWords>(second + i);
+      unrolled<kWords>(kWords, [&](int k) { both += __popc(of_a.item[k] & of_b.item[k]); });
     }
     both = warp_sum(both);
     if (lane_index() != 0) continue;

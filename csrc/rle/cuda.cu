@@ -1,7 +1,8 @@
-// Run edges on CUDA. A block takes a mask, and a thread walks down a column: once to
-// count its edges, and after a scan again to write them.
+// Run edges on CUDA. A block takes a strip of 32 columns, each of its warps a band of the rows, and
+// each lane a column. One kernel counts the edges, a second gives each strip its place in the
+// result, and a third finds the edges again and writes them.
 #include "common/cuda/mask_bits.cuh"
-#include "paste_masks/math.h"
+#include "paste_masks/cuda_sampling.cuh"
 #include "rle/kernels.h"
 
 namespace pyops::rle {
@@ -9,40 +10,51 @@ namespace {
 
 using namespace cuda;
 
-constexpr int kThreads = 512, kWarps = kThreads / kWarp;
+// A lane holds 32 rows of its column in a word. The first is only there to be compared with.
+constexpr int kTileRows = kWarp - 1;
+constexpr int kMaxBands = 16;
+// Strips are cut into more bands until there are this many, so that every SM has many warps.
+constexpr int kEnoughBands = 16384;
+constexpr int kScanWarps = 4;
+// Shared memory holds a pasted mask's placement, and then each thread's count.
+constexpr int kCountsOffset = sizeof(paste_masks::Placement<double>);
 
-// A Source gives a Mask for each n. A Mask is zero outside its `rows` and `columns`, and
-// walk(x, f) calls f(y, value) down the rows of column x.
+// A word with the bits of `range` set, which must be within the word and not empty.
+__device__ __forceinline__ unsigned bits_of(Range range) {
+  return ~0u >> (kWarp - range.size()) << range.begin;
+}
+
+// Gives bit j of lane i to lane j as bit i, by swapping ever smaller blocks across the diagonal.
+__device__ __forceinline__ unsigned transpose_bits(unsigned word) {
+  unsigned low_halves = 0x0000ffff;
+#pragma unroll
+  for (int size = kWarp / 2; size > 0; size /= 2, low_halves ^= low_halves << size) {
+    const unsigned other = __shfl_xor_sync(kAllLanes, word, size);
+    word = lane_index() & size ? (word & ~low_halves) | (other >> size & low_halves)
+                               : (word & low_halves) | (other << size & ~low_halves);
+  }
+  return word;
+}
+
+// A Source gives a whole block the Mask for each n. A Mask is zero outside its `rows` and
+// `columns`. For a whole warp, bits(strip, top) gives each lane 32 rows of its column, from `top`.
 struct Dense {
-  View masks;
-  MaskBits bits;
+  MaskBits packed;
+  int width;
 
   struct Mask {
+    const MaskBits& packed;
     const unsigned* words;
     Range rows, columns;
 
-    template <class F>
-    __device__ __forceinline__ void walk(int x, F f) const {
-      constexpr int kInFlight = 16;
-      for (int y = rows.begin; y < rows.end; y += kInFlight) {
-        unsigned values[kInFlight];
-        unrolled<kInFlight>(rows.end - y, [&](int i) {
-          const unsigned pixel = (y + i) * columns.end + x;
-          values[i] = words[pixel / MaskBits::kWordBits] >> pixel % MaskBits::kWordBits;
-        });
-        unrolled<kInFlight>(rows.end - y, [&](int i) { f(y + i, values[i] & 1); });
-      }
+    __device__ __forceinline__ unsigned bits(int strip, int top) const {
+      const int y = top + lane_index();
+      return transpose_bits(rows.contains(y) ? words[packed.index(y, strip)] : 0);
     }
   };
 
-  PYOPS_INLINE const View& images() const { return masks; }
   __device__ __forceinline__ Mask operator[](int64_t n) const {
-    const Range used = bits.used(n);
-    if (used.empty()) return {};
-    const int width = int(masks.size[2]);
-    const int bottom =
-        std::min(ceil_div(used.end * MaskBits::kWordBits, width), int(masks.size[1]));
-    return {bits.of(n), {used.begin * MaskBits::kWordBits / width, bottom}, {0, width}};
+    return {packed, packed.of(n), packed.used_rows(n), {0, width}};
   }
 };
 
@@ -59,125 +71,197 @@ struct Pasted {
     paste_masks::Placement<A> placement;
     Range rows, columns;
 
-    template <class F>
-    __device__ __forceinline__ void walk(int x, F f) const {
-      const Sample<A> across = placement.x.sample(x);
-      int held = std::numeric_limits<int>::min();
-      A upper = 0, lower = 0;
-      for (int y = rows.begin; y < rows.end; ++y) {
-        const Sample<A> down = placement.y.sample(y);
-        if (down.cell != held) {
-          held = down.cell;
-          upper = paste_masks::row_value<In>(source.problem.masks, n, held, across);
-          lower = paste_masks::row_value<In>(source.problem.masks, n, held + 1, across);
-        }
-        const bool inside = placement.y.window.contains(y) && placement.x.window.contains(x);
-        f(y, inside ? source.finish(interpolate(upper, lower, down.fraction))
-                    : source.finish.background(placement));
-      }
+    __device__ __forceinline__ unsigned bits(int strip, int top) const {
+      const int x = strip * kWarp + lane_index();
+      const Range tile{top, top + kWarp};
+      const auto bits_at = [&](Range part) { return bits_of({part.begin - top, part.end - top}); };
+      const bool is_filled = source.finish.background(placement) && columns.contains(x);
+      const unsigned background = is_filled ? bits_at(rows.intersect(tile)) : 0;
+      const Range inside = placement.y.window.intersect(tile);
+      if (inside.empty()) return background;
+
+      unsigned sampled = 0, bit = 1u << (inside.begin - top);
+      paste_masks::walk_column<In>(source.problem.masks, n, placement, inside, x,
+                                   [&](A probability) {
+                                     if (source.finish(probability)) sampled |= bit;
+                                     bit <<= 1;
+                                   });
+      if (!placement.x.window.contains(x)) return background;
+      return (background & ~bits_at(inside)) | sampled;
     }
   };
 
-  PYOPS_INLINE const View& images() const { return problem.images; }
   __device__ __forceinline__ Mask operator[](int64_t n) const {
-    const auto placement = paste_masks::place<A>(problem, n);
-    if (!finish.background(placement))
-      return {*this, n, placement, placement.y.window, placement.x.window};
-    return {*this, n, placement, {0, int(images().size[1])}, {0, int(images().size[2])}};
+    const auto placement = paste_masks::place_once<A>(problem, n);
+    const bool is_filled = finish.background(placement);
+    const int64_t* const size = problem.images.size;
+    return {*this, n, placement, is_filled ? Range{0, int(size[1])} : placement.y.window,
+            is_filled ? Range{0, int(size[2])} : placement.x.window};
+  }
+};
+
+struct Strip {
+  int count;  // Of its edges.
+  int start;  // Where they start among their mask's.
+};
+
+// What the three kernels share.
+struct Plan {
+  Edges result;
+  int64_t masks;
+  int height, width, strips_across, bands;
+  Strip* strips;  // [mask][strip].
+  // [mask][band][column]: where a thread's edges start among its strip's, or -1 if it has none. It
+  // is not written for strips without edges.
+  int* offsets;
+  unsigned long long* used;  // The edges that have been given a place.
+
+  __device__ __forceinline__ Strip& strip(int64_t n, int index) const {
+    return strips[n * strips_across + index];
+  }
+  __device__ __forceinline__ int& offset(int64_t n, int band, int x) const {
+    return offsets[(n * bands + band) * width + x];
   }
 };
 
 template <class Source>
 struct Params {
   Source source;
-  Edges result;
-  unsigned long long* used;
-  int* offsets;  // [block][column]: where a column's edges start among its mask's.
+  Plan plan;
 };
 
-// Calls f(y) for each edge of a column.
+// Calls f(y, edges) down the thread's part of its column. Bit i of `edges` is an edge at row y + i.
 template <class Mask, class F>
-__device__ __forceinline__ void for_each_edge(const Mask& mask, int x, F f) {
-  bool above = false;
-  mask.walk(x, [&](int y, bool value) {
-    if (value != above) f(y);
-    above = value;
-  });
-  if (above) f(mask.rows.end);
+__device__ __forceinline__ void for_each_tile(const Mask& mask, int bands, F f) {
+  // There can be an edge just below the last row.
+  const int band_rows = ceil_div(ceil_div(mask.rows.size() + 1, kTileRows), bands) * kTileRows;
+  const int top = mask.rows.begin + warp_index() * band_rows;
+  const int bottom = std::min(top + band_rows, mask.rows.end + 1);
+#pragma unroll 1
+  for (int y = top; y < bottom; y += kTileRows) {
+    const unsigned bits = mask.bits(blockIdx.x, y - 1);
+    f(y, (bits ^ bits >> 1) & bits_of({0, kTileRows}));
+  }
 }
 
-// Returns `total` plus the values of the threads before this one, and adds them all to `total`.
-__device__ __forceinline__ int scan(int value, int& total) {
-  int* const warps = shared_memory<int>();
-  int sum = value;
+// The sum of `value` over this lane and those before it.
+__device__ __forceinline__ int inclusive_sum(int value) {
 #pragma unroll
   for (int distance = 1; distance < kWarp; distance *= 2) {
-    const int other = __shfl_sync(kAllLanes, sum, std::max(lane_index() - distance, 0));
-    sum += lane_index() >= distance ? other : 0;
+    const int other = __shfl_up_sync(kAllLanes, value, distance);
+    if (lane_index() >= distance) value += other;
   }
-  if (lane_index() == kWarp - 1) warps[warp_index()] = sum;
-  __syncthreads();
-  int before = total + sum - value;
-  for (int warp = 0; warp < kWarps; ++warp) {
-    before += warp < warp_index() ? warps[warp] : 0;
-    total += warps[warp];
-  }
-  __syncthreads();
-  return before;
+  return value;
 }
 
 template <class Source>
-__global__ void __launch_bounds__(kThreads, 1)
-    find_edges(const __grid_constant__ Params<Source> params) {
-  const View& images = params.source.images();
-  const Edges& result = params.result;
-  int* const offsets = params.offsets + blockIdx.x * images.size[2];
-  for (int64_t n = blockIdx.x; n < images.size[0]; n += gridDim.x) {
+__global__ void __launch_bounds__(kMaxBands* kWarp, 1)
+    count_edges(const __grid_constant__ Params<Source> params) {
+  const Plan& plan = params.plan;
+  int* const counts = shared_memory<int>(kCountsOffset);  // [band][lane].
+  const int left = blockIdx.x * kWarp, x = left + lane_index();
+  for (int64_t n = blockIdx.y; n < plan.masks; n += gridDim.y) {
     const auto mask = params.source[n];
-    int total = 0;
-    for (int left = mask.columns.begin; left < mask.columns.end; left += kThreads) {
-      const int x = left + threadIdx.x;
-      int count = 0;
-      if (x < mask.columns.end) for_each_edge(mask, x, [&](int) { ++count; });
-      const int before = scan(count, total);
-      if (x < mask.columns.end) offsets[x] = before;
+    int count = 0;
+    if (!mask.rows.empty() && !mask.columns.intersect({left, left + kWarp}).empty()) {
+      for_each_tile(mask, plan.bands, [&](int, unsigned edges) { count += __popc(edges); });
     }
-    if (threadIdx.x == 0) {
-      const unsigned long long start = atomicAdd(params.used, (unsigned long long)total);
-      result.spans[2 * n] = int(std::min<unsigned long long>(start, result.capacity));
-      result.spans[2 * n + 1] = total;
+    counts[threadIdx.x] = count;
+    if (!__syncthreads_or(count)) {
+      if (threadIdx.x == 0) plan.strip(n, blockIdx.x).count = 0;
+      continue;
     }
-    __syncthreads();
-    const int start = result.spans[2 * n];
-    if (total > result.capacity - start) continue;
-    for (int x = mask.columns.begin + threadIdx.x; x < mask.columns.end; x += kThreads) {
-      int* edge = result.edges + start + offsets[x];
+    int above = 0, in_column = 0;
+    for (int band = 0; band < plan.bands; ++band) {
+      if (band == warp_index()) above = in_column;
+      in_column += counts[band * kWarp + lane_index()];
+    }
+    const int column_end = inclusive_sum(in_column);
+    if (x < plan.width)
+      plan.offset(n, warp_index(), x) = count ? column_end - in_column + above : -1;
+    if (threadIdx.x == kWarp - 1) plan.strip(n, blockIdx.x).count = column_end;
+    __syncthreads();  // Before the next mask's counts are written.
+  }
+}
+
+// A warp takes a mask.
+__global__ void __launch_bounds__(kScanWarps* kWarp, 4)
+    place_strips(const __grid_constant__ Plan plan) {
+  const int64_t n = int64_t(blockIdx.x) * kScanWarps + warp_index();
+  if (n >= plan.masks) return;
+  int total = 0;
+  for (int first = 0; first < plan.strips_across; first += kWarp) {
+    const int index = first + lane_index();
+    const int count = index < plan.strips_across ? plan.strip(n, index).count : 0;
+    const int end = total + inclusive_sum(count);
+    if (index < plan.strips_across) plan.strip(n, index).start = end - count;
+    total = __shfl_sync(kAllLanes, end, kWarp - 1);
+  }
+  if (lane_index() != 0) return;
+  const unsigned long long start = atomicAdd(plan.used, (unsigned long long)total);
+  plan.result.spans[2 * n] = int(std::min<unsigned long long>(start, plan.result.capacity));
+  plan.result.spans[2 * n + 1] = total;
+}
+
+template <class Source>
+__global__ void __launch_bounds__(kMaxBands* kWarp, 1)
+    write_edges(const __grid_constant__ Params<Source> params) {
+  const Plan& plan = params.plan;
+  const Edges& result = plan.result;
+  const int x = blockIdx.x * kWarp + lane_index();
+  for (int64_t n = blockIdx.y; n < plan.masks; n += gridDim.y) {
+    const Strip strip = plan.strip(n, blockIdx.x);
+    const int start = result.spans[2 * n], total = result.spans[2 * n + 1];
+    if (strip.count == 0 || total > result.capacity - start) continue;
+    const int offset = x < plan.width ? plan.offset(n, warp_index(), x) : -1;
+    const auto mask = params.source[n];
+    if (__all_sync(kAllLanes, offset < 0) || mask.rows.empty()) continue;
+    int next = offset < 0 ? result.capacity : start + strip.start + offset;
+    for_each_tile(mask, plan.bands, [&](int y, unsigned edges) {
       // The bound matters only if another stream is writing to the masks.
-      for_each_edge(mask, x, [&](int y) {
-        if (edge < result.edges + result.capacity) *edge++ = x * int(images.size[1]) + y;
-      });
-    }
+      for (; edges && next < result.capacity; edges &= edges - 1) {
+        result.edges[next++] = x * plan.height + y + __ffs(edges) - 1;
+      }
+    });
   }
 }
 
 template <class Source>
-void start(const Source& source, const Edges& result, Context& context) {
-  const int64_t blocks = std::min<int64_t>(source.images().size[0], 1024);
-  const Params<Source> params{source, result, context.scratch<unsigned long long>(1),
-                              context.scratch<int>(blocks * source.images().size[2])};
-  fill_bytes(context, params.used, 0, sizeof(*params.used));
-  launch(context, find_edges<Source>, blocks, 1, kThreads, kWarps * sizeof(int), params);
+void find_edges(const Source& source, const View& images, const Edges& result, Context& context) {
+  const int64_t masks = images.size[0];
+  const int height = int(images.size[1]), width = int(images.size[2]);
+  const int strips_across = ceil_div(width, kWarp);
+  const int64_t strips = masks * strips_across;
+  const int bands =
+      int(std::min<int64_t>({ceil_div<int64_t>(kEnoughBands, std::max<int64_t>(strips, 1)),
+                             ceil_div(height + 1, kTileRows), kMaxBands}));
+  const Plan plan{result,
+                  masks,
+                  height,
+                  width,
+                  strips_across,
+                  bands,
+                  context.scratch<Strip>(strips),
+                  context.scratch<int>(masks * bands * width),
+                  context.scratch<unsigned long long>(1)};
+  const Params<Source> params{source, plan};
+  const int threads = bands * kWarp, shared_bytes = kCountsOffset + threads * sizeof(int);
+  fill_bytes(context, plan.used, 0, sizeof(*plan.used));
+  launch(context, count_edges<Source>, strips_across, masks, threads, shared_bytes, params);
+  launch(context, place_strips, ceil_div(masks, kScanWarps), 1, kScanWarps * kWarp, 0, plan);
+  launch(context, write_edges<Source>, strips_across, masks, threads, shared_bytes, params);
 }
 
 }  // namespace
 
 void of_dense(const View& masks, const Edges& result, Context& context) {
-  start(Dense{masks, pack_masks(masks, context)}, result, context);
+  find_edges(Dense{pack_masks(masks, context), int(masks.size[2])}, masks, result, context);
 }
 
 void of_pasted(const paste_masks::Problem& problem, const Edges& result, Context& context) {
   dispatch_float(problem.masks.dtype, [&]<class In>() {
-    start(Pasted<In>{problem, paste_masks::Finish<bool, Acc<In>>(problem)}, result, context);
+    find_edges(Pasted<In>{problem, paste_masks::Finish<bool, Acc<In>>(problem)}, problem.images,
+               result, context);
   });
 }
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from pyops import _native
@@ -16,6 +17,11 @@ Rle = dict[str, Any]
 
 # Room for this many edges in each column is tried first. Masks that need more are traced twice.
 _USUAL_EDGES = 6
+# Objects fill little of that room, so one edge for each column is fetched first, or this many if
+# that is more: a smaller copy from a GPU is no quicker.
+_FEWEST_FETCHED = 2**14
+# Torch never gives pinned memory back, so copies of more values than this go to ordinary memory.
+_MOST_PINNED = 2**22
 
 
 @outside_graphs
@@ -49,12 +55,27 @@ def encode_rle(masks: Tensor) -> list[Rle]:
 def _encode(trace: Callable[[int], Tensor], shape: tuple[int, ...]) -> list[Rle]:
     count, height, width = map(int, shape) if len(shape) == 3 else (0, 0, 0)  # Else `trace` raises.
     room = max(min(count * width * _USUAL_EDGES, 2**26), 0)
-    found = _native.rle_dicts(trace(room).numpy(force=True), count, height, width)
+
+    def read(traced: Tensor, edges: int) -> list[Rle] | int:
+        """The masks, or the number of their edges if that is more than `edges`."""
+        return _native.rle_dicts(_fetch(traced, 2 * count + edges), count, height, width)
+
+    traced = trace(room)
+    found = read(traced, max(room // _USUAL_EDGES, _FEWEST_FETCHED))
     if isinstance(found, int):
-        found = _native.rle_dicts(trace(found).numpy(force=True), count, height, width)
+        found = read(traced if found <= room else trace(found), found)
     if isinstance(found, int):
         raise ValueError("encode_rle: the masks changed while they were being encoded")
     return found
+
+
+def _fetch(values: Tensor, length: int) -> NDArray[Any]:
+    """The first `length` of `values`, on the host. A GPU copies fastest to pinned memory."""
+    if not values.is_cuda:
+        return values.numpy(force=True)[:length]
+    values = values[:length]
+    host = torch.empty_like(values, device="cpu", pin_memory=len(values) <= _MOST_PINNED)
+    return host.copy_(values).numpy(force=True)
 
 
 def _fake(masks: Tensor, *rest: Any) -> Tensor:

@@ -21,6 +21,24 @@ def with_pycocotools(masks):
     return encode(np.asfortranarray(masks.cpu().bool().byte().permute(1, 2, 0).numpy()))
 
 
+def decoded(encoded):
+    """[N, H, W] bool masks. It needs no peer, so it also runs where pycocotools is missing."""
+    masks = []
+    for mask in encoded:
+        runs, number, shift = [], 0, 0
+        for character in mask["counts"]:
+            group = character - 48
+            number, shift = number | (group & 31) << shift, shift + 5
+            if group < 32:
+                number -= 1 << shift if group & 16 else 0
+                runs.append(number + runs[-2] if len(runs) > 2 else number)
+                number = shift = 0
+        assert min(runs[1:], default=1) > 0
+        values = (torch.arange(len(runs)) % 2).bool().repeat_interleave(torch.tensor(runs))
+        masks.append(values.view(mask["size"][::-1]).T)
+    return torch.stack(masks)
+
+
 def blobs(count, height, width):
     """Empty, full, noisy and smooth masks."""
     shares = torch.tensor([0, 1, 0.5, 0.02, 0.98])[torch.arange(count) % 5, None, None]
@@ -76,6 +94,50 @@ def test_pasting_equals_encoding_the_dense_paste(
     arguments = layout(masks), boxes, (height, width), threshold
     dense = pyops.paste_masks(*arguments, convention=convention)
     assert pyops.paste_masks_rle(*arguments, convention=convention) == pyops.encode_rle(dense)
+
+
+@pytest.mark.parametrize("height", [7, 8, 9, 30, 31, 32, 62, 495, 496, 1000])
+@pytest.mark.parametrize("width", [31, 32, 65])
+def test_edges_on_the_borders_of_tiles_and_bands(backend, height, width):
+    masks = blobs(7, height, width)
+    assert_same(decoded(pyops.encode_rle(backend(masks))), masks)
+
+
+@pytest.mark.tiny
+def test_more_strips_than_a_warp_has_lanes(backend):
+    masks = blobs(7, 3, 2100)
+    assert_same(decoded(pyops.encode_rle(backend(masks))), masks)
+
+
+@pytest.mark.parametrize("threshold", [0.5, 0])
+@pytest.mark.parametrize("convention", ["detectron2", "torchvision"])
+def test_pasting_tall_boxes(backend, convention, threshold):
+    """At a threshold of 0, detectron2's convention sets all that is outside the box too."""
+    size = 700, 70
+    masks, boxes = torch.randn(4, 28, 9), random_boxes(4, *size)
+    boxes[0] = torch.tensor([-3, -9, 75, 720])
+    arguments = *backend(masks, boxes), size, threshold
+    dense = pyops.paste_masks(*arguments, convention=convention)
+    assert_same(decoded(pyops.paste_masks_rle(*arguments, convention=convention)), dense.cpu())
+
+
+@pytest.mark.parametrize(
+    ("width", "runs"), [(8192, 1), (8193, 1), (3000, 3), (3000, 4), (5, 4)], ids=str
+)
+def test_more_edges_than_are_first_fetched_or_have_room(backend, width, runs):
+    masks = torch.zeros(1, 9, width, dtype=torch.bool)
+    masks[:, 1 : 2 * runs : 2] = True
+    assert_same(decoded(pyops.encode_rle(backend(masks))), masks)
+
+
+@pytest.mark.backends("cpu", "cuda")
+def test_more_masks_than_a_grid_has_rows(backend):
+    count, size = 66_000, (4, 5)
+    masks, boxes = backend(torch.rand(count, 4, 4), random_boxes(count, *size))
+    dense = pyops.paste_masks(masks, boxes, size, convention="detectron2")
+    encoded = pyops.paste_masks_rle(masks, boxes, size, convention="detectron2")
+    assert encoded == pyops.encode_rle(dense)
+    assert_same(decoded(encoded[-500:]), dense[-500:].cpu())
 
 
 @pytest.mark.tiny

@@ -1,4 +1,7 @@
-// Dense masks as bits, in the order of their pixels: the one pass over their bytes.
+// Dense masks as bits: the one pass over their bytes.
+//
+// A word holds one row of a strip of 32 columns. Eight rows of a strip lie together and fill a
+// 32-byte sector, so that a strip is as cheap to read downwards as a row is to write across.
 #pragma once
 
 #include "common/cuda/kernel.cuh"
@@ -6,7 +9,7 @@
 namespace pyops::cuda {
 
 struct MaskBits {
-  static constexpr int kWordBits = 32;
+  static constexpr int kWordBits = 32, kGroupRows = 8;
 
   // It starts as zeros, so the first word with a set bit is counted from the end.
   struct Summary {
@@ -14,54 +17,73 @@ struct MaskBits {
     int from_end, end;
   };
 
-  int size;  // The words of one mask.
+  int strips;
+  int size;  // The words of one mask. The bits beyond its last row and column are zero.
   unsigned* words;
   Summary* summaries;
 
   PYOPS_INLINE unsigned* of(int64_t mask) const { return words + mask * size; }
   PYOPS_INLINE int area(int64_t mask) const { return summaries[mask].area; }
-  // The words outside this range are zero.
+  // The words outside this range are zero. Both its ends are multiples of kGroupRows.
   PYOPS_INLINE Range used(int64_t mask) const {
     return {size - summaries[mask].from_end, summaries[mask].end};
+  }
+  // The words of other rows are zero. It may end after the mask's last row.
+  PYOPS_INLINE Range used_rows(int64_t mask) const {
+    const Range range = used(mask);
+    if (range.empty()) return {};
+    const int group = strips * kGroupRows;
+    return {range.begin / group * kGroupRows, ceil_div(range.end, group) * kGroupRows};
+  }
+  PYOPS_INLINE int index(int y, int strip) const {
+    return (y / kGroupRows * strips + strip) * kGroupRows + y % kGroupRows;
   }
 };
 
 namespace {
 
 constexpr int kPackThreads = 256;
+// Three aligned vectors cover a word's pixels, wherever they start.
+constexpr int kCoverBytes = 48;
 
 struct PackParams {
   View masks;
   MaskBits bits;
+  Divisor by_strips;
 };
 
-// A bit for each of the 16 bytes from an aligned address on.
-__device__ __forceinline__ uint64_t sixteen_bits(const uint8_t* source) {
-  const auto vector = load_vector<4>(reinterpret_cast<const unsigned*>(source));
-  unsigned bits = 0;
-  unrolled<4>(4, [&](int i) {
+// A bit for each of the kCoverBytes from an aligned address on.
+__device__ __forceinline__ uint64_t bits_of_bytes(const uint8_t* source) {
+  constexpr int kWords = kCoverBytes / sizeof(unsigned);
+  const auto words = load_vector<kWords>(reinterpret_cast<const unsigned*>(source));
+  unsigned any = 0;
+  unrolled<kWords>(kWords, [&](int i) { any |= words.item[i]; });
+  if (!any) return 0;  // Most of a mask is background.
+  uint64_t bits = 0;
+  unrolled<kWords>(kWords, [&](int i) {
     // The sum carries into the top bit of each byte that is set, and the product gathers those.
-    const unsigned word = vector.item[i];
-    bits |= ((((word & 0x7f7f7f7f) + 0x7f7f7f7f) | word) & 0x80808080) * 0x00204081 >> 28 << 4 * i;
+    const unsigned word = words.item[i];
+    const unsigned tops = (((word & 0x7f7f7f7f) + 0x7f7f7f7f) | word) & 0x80808080;
+    bits |= uint64_t(tops * 0x00204081 >> 28) << 4 * i;
   });
   return bits;
 }
 
-__device__ __forceinline__ unsigned pack_word(const View& masks, int64_t n, int first) {
-  const int width = int(masks.size[2]), left = int(masks.size[1]) * width - first;
-  if (masks.stride[2] == 1 && masks.stride[1] == width && first > 0 && left >= 48) {
-    const uint8_t* source = masks.at<uint8_t>(n) + first;
-    const int skew = int(reinterpret_cast<uintptr_t>(source) % 16);
-    source -= skew;
-    const uint64_t last = skew ? sixteen_bits(source + 32) : 0;
-    return unsigned((sixteen_bits(source) | sixteen_bits(source + 16) << 16 | last << 32) >> skew);
+// The word of row y that starts at column `left`.
+__device__ __forceinline__ unsigned pack_word(const View& masks, int64_t n, int y, int left) {
+  const int count = std::min(int(masks.size[2]) - left, +MaskBits::kWordBits);
+  const uint8_t* const mask = masks.at<uint8_t>(n);
+  const int64_t offset = y * masks.stride[1] + left * masks.stride[2];
+  const int64_t extent = (masks.size[1] - 1) * masks.stride[1] + masks.size[2];
+  const int skew = int(reinterpret_cast<uintptr_t>(mask + offset) % 16);
+  // The vectors may run into other rows, but not out of the mask.
+  if (masks.stride[2] == 1 && offset >= skew && offset - skew + kCoverBytes <= extent) {
+    const unsigned word = unsigned(bits_of_bytes(mask + offset - skew) >> skew);
+    return word & ~0u >> (MaskBits::kWordBits - count);
   }
   unsigned word = 0;
-  for (int i = 0, y = first / width, x = first % width; i < std::min(left, +MaskBits::kWordBits);
-       ++i) {
-    word |= unsigned(*masks.at<uint8_t>(n, y, x) != 0) << i;
-    if (++x == width) x = 0, ++y;
-  }
+#pragma unroll 8
+  for (int i = 0; i < count; ++i) word |= unsigned(mask[offset + i * masks.stride[2]] != 0) << i;
   return word;
 }
 
@@ -69,11 +91,12 @@ __global__ void __launch_bounds__(kPackThreads, 4)
     pack_words(const __grid_constant__ PackParams params) {
   const MaskBits& bits = params.bits;
   const int index = blockIdx.x * kPackThreads + threadIdx.x;
+  const auto [group, strip] = params.by_strips(index / MaskBits::kGroupRows);
+  const int y = group * MaskBits::kGroupRows + index % MaskBits::kGroupRows;
   for (int64_t n = blockIdx.y; n < params.masks.size[0]; n += gridDim.y) {
-    unsigned word = 0;
-    if (index < bits.size) {
-      bits.of(n)[index] = word = pack_word(params.masks, n, index * MaskBits::kWordBits);
-    }
+    const unsigned word =
+        y < params.masks.size[1] ? pack_word(params.masks, n, y, strip * MaskBits::kWordBits) : 0;
+    if (index < bits.size) bits.of(n)[index] = word;
     if (!__ballot_sync(kAllLanes, word != 0)) continue;
     const int area = warp_sum(int(__popc(word)));
     if (lane_index() != 0) continue;
@@ -85,12 +108,14 @@ __global__ void __launch_bounds__(kPackThreads, 4)
 
 // `masks` is [N, H, W] bytes, set where they are not zero.
 MaskBits pack_masks(const View& masks, Context& context) {
-  const int size = int(ceil_div(masks.size[1] * masks.size[2], MaskBits::kWordBits));
-  const MaskBits bits{size, context.scratch<unsigned>(masks.size[0] * size),
+  const int strips = int(ceil_div(masks.size[2], MaskBits::kWordBits));
+  const int size =
+      int(ceil_div(masks.size[1], MaskBits::kGroupRows)) * MaskBits::kGroupRows * strips;
+  const MaskBits bits{strips, size, context.scratch<unsigned>(masks.size[0] * size),
                       context.scratch<MaskBits::Summary>(masks.size[0])};
   fill_bytes(context, bits.summaries, 0, masks.size[0] * sizeof(MaskBits::Summary));
   launch(context, pack_words, ceil_div(size, kPackThreads), masks.size[0], kPackThreads, 0,
-         PackParams{masks, bits});
+         PackParams{masks, bits, Divisor(strips)});
   return bits;
 }
 
