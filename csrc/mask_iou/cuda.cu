@@ -23,7 +23,7 @@ __global__ void __launch_bounds__(kThreads, 2) count_pairs(const __grid_constant
     const Range common = params.a.used(a).intersect(params.b.used(b));
     const unsigned *first = params.a.of(a), *second = params.b.of(b);
     int both = 0;
-#pragma unroll 4
+#pragma unroll 2
     for (int i = common.begin + lane_index() * kWords; i < common.end; i += kWarp * kWords) {
       const auto of_a = load_vector<kWords>(first + i), of_b = load_vector<kWords>(second + i);
       unrolled<kWords>(kWords, [&](int k) { both += __popc(of_a.item[k] & of_b.item[k]); });

@@ -11,7 +11,7 @@ constexpr int kThreads = 256;
 constexpr int kWarps = kThreads / kWarp;
 constexpr int kMinPiecePixels = 4096, kMaxPieceBytes = 32768;
 // Pieces are made smaller until there are this many, so that every SM has several.
-constexpr int kEnoughPieces = 2048;
+constexpr int kEnoughPieces = 512;
 
 // A piece is whole rows, or part of one very long row, so its pixels are adjacent in memory.
 template <class In, class Out>
@@ -53,6 +53,30 @@ __device__ __forceinline__ void fill_background(Out* image, Range pixels, Out va
   }
 }
 
+// Writes the pixels of image n in `rows` and `columns`. They are cut into strips a warp wide, and
+// the strips' rows, end to end, are shared equally among the warps.
+template <class In, class Out, class A>
+__device__ __forceinline__ void paint_box(const Params<In, Out>& params, int64_t n,
+                                          const Placement<A>& placement, Range rows,
+                                          Range columns) {
+  const View& images = params.problem.images;
+  const int width = int(images.size[2]);
+  const int steps = ceil_div(columns.size(), kWarp) * rows.size(), share = ceil_div(steps, kWarps);
+  const int end = std::min((warp_index() + 1) * share, steps);
+  for (int step = warp_index() * share; step < end;) {
+    const int strip = unsigned(step) / rows.size(), y = rows.begin + step - strip * rows.size();
+    const int count = std::min({end - step, rows.end - y, +kWarp});
+    // Lanes beyond the box repeat its last column, which is cheaper than a branch in each row.
+    const int x = std::min(columns.begin + strip * kWarp + lane_index(), columns.end - 1);
+    Out* pixel = images.at<Out>(n) + (y * width + x);
+    walk_column<In>(params.problem.masks, n, placement, {y, y + count}, x, [&](A probability) {
+      *pixel = params.finish(probability);
+      pixel += width;
+    });
+    step += count;
+  }
+}
+
 template <class In, class Out>
 __global__ void __launch_bounds__(kThreads, sizeof(In) == 8 ? 2 : 4)
     paste(const __grid_constant__ Params<In, Out> params) {
@@ -65,29 +89,14 @@ __global__ void __launch_bounds__(kThreads, sizeof(In) == 8 ? 2 : 4)
 
   for (int64_t n = blockIdx.y; n < images.size[0]; n += gridDim.y) {
     const auto placement = place_once<Acc<In>>(params.problem, n);
-    Out* const image = images.at<Out>(n);
     const Range rows = placement.y.window.intersect({top, bottom});
     const Range columns = placement.x.window.intersect({left, right});
-    fill_background(image, {top * width + left, (bottom - 1) * width + right},
+    fill_background(images.at<Out>(n), {top * width + left, (bottom - 1) * width + right},
                     params.finish.background(placement), rows, columns, params.by_width);
     if (rows.empty() || columns.empty()) continue;
     __syncthreads();  // The vectors that cross the box's sides are painted over.
 
-    // Warps take turns at the box's tiles, which are a warp wide and at most as high.
-    const int tiles_across = ceil_div(columns.size(), kWarp);
-    const int tiles = tiles_across * ceil_div(rows.size(), kWarp);
-    for (int tile = warp_index(); tile < tiles; tile += kWarps) {
-      const int y = rows.begin + tile / tiles_across * kWarp;
-      // Lanes beyond the box repeat its last column, which is cheaper than a branch in each row.
-      const int x =
-          std::min(columns.begin + tile % tiles_across * kWarp + lane_index(), columns.end - 1);
-      Out* pixel = image + (y * width + x);
-      walk_column<In>(params.problem.masks, n, placement, {y, std::min(y + kWarp, rows.end)}, x,
-                      [&](Acc<In> probability) {
-                        *pixel = params.finish(probability);
-                        pixel += width;
-                      });
-    }
+    paint_box(params, n, placement, rows, columns);
   }
 }
 
