@@ -13,6 +13,7 @@ constexpr int kTileColumns = kPixelsPerLane * kWarp;
 constexpr int kThreads = kTileColumns, kWarps = kThreads / kWarp;
 constexpr int kMinTileRows = 8, kMaxTileRows = 64;
 constexpr int kStagedRows = 32;
+constexpr int kLoadsInFlight = 16;  // For each thread.
 // Tiles are made shorter until there are this many, so that every SM has several.
 constexpr int kEnoughTiles = 1024;
 // A single resize has weight only on the first two taps.
@@ -86,7 +87,7 @@ class Column {
 // that the loads wait for memory together.
 template <class T, int K, class A>
 __device__ __forceinline__ void stage(const Column<T, K>& column, Range rows, Tile<A, K>& tile) {
-  constexpr int kBatch = 32 / sizeof(A);
+  constexpr int kBatch = kLoadsInFlight / K;
   static_assert(kStagedRows % kBatch == 0);
 #pragma unroll 1
   for (int first = 0; first < rows.size(); first += kBatch) {
@@ -103,7 +104,7 @@ template <class A, int K>
 __device__ __forceinline__ unsigned mix(const Tile<A, K>& tile, int first_row, int y, A threshold) {
   const FirstTaps<A, K> down = tile.down[y];
   const int origin = lane_index() * kPixelsPerLane - first_row * kTileColumns;
-  A logits[kPixelsPerLane];
+  A logits[kPixelsPerLane] = {};
   unrolled<K>(K, [&](int k) {
     // This is `weighted_sum`, but a row without weight is not even read.
     const A weight = down.weight[k];

@@ -20,7 +20,7 @@ _USUAL_EDGES = 6
 # Objects fill little of that room, so one edge for each column is fetched first, or this many if
 # that is more: a smaller copy from a GPU is no quicker.
 _FEWEST_FETCHED = 2**14
-# Torch never gives pinned memory back, so copies of more values than this go to ordinary memory.
+# Torch keeps pinned memory for reuse, so copies of more values than this go to ordinary memory.
 _MOST_PINNED = 2**22
 
 
