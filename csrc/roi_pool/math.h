@@ -27,11 +27,6 @@ struct Axis {
   }
 
   PYOPS_INLINE Range pixels() const { return {(*this)[0].begin, (*this)[bins - 1].end}; }
-
-  PYOPS_INLINE Range bins_meeting(Range pixels) const {
-    return {first_where({0, bins}, [&](int bin) { return (*this)[bin].end > pixels.begin; }),
-            first_where({0, bins}, [&](int bin) { return (*this)[bin].begin >= pixels.end; })};
-  }
 };
 
 template <class A>

@@ -58,6 +58,42 @@ def test_many_bins_and_a_channels_last_result(backend, layout):
     assert pooled.is_contiguous(memory_format=torch.channels_last)
 
 
+@pytest.mark.parametrize(
+    ("channels", "layout", "dtype"),
+    [(32, "contiguous", torch.float32), (18, "spread", torch.float16)],
+)
+def test_an_output_much_larger_than_the_map(backend, channels, layout, dtype):
+    """On CUDA the map is first packed into slabs, of which the last may be short."""
+    input = (3 * torch.randn(2, channels, 9, 11)).round().to(dtype)
+    boxes = random_boxes(2**20 // (channels * 100) + 1, 9, 11, 2)
+    assert_as_torchvision(backend, input, boxes, 10, 1, layout)
+
+
+@both_layouts
+@pytest.mark.parametrize("channels", [1, 2, 3, 8, 20])
+@pytest.mark.parametrize("bins", [1, (3, 5)])
+def test_many_boxes_with_large_bins_and_ties(backend, channels, bins, layout):
+    input, boxes = torch.randn(2, channels, 19, 37).round(), random_boxes(150, 19, 37, 2)
+    assert_as_torchvision(backend, input, boxes, bins, 1, layout, memory_format=torch.channels_last)
+
+
+@both_layouts
+def test_few_boxes_on_a_map_of_many_tiles(backend, layout):
+    input, boxes = torch.randn(2, 33, 61, 90), random_boxes(9, 61, 90, 2)
+    assert_as_torchvision(backend, input, boxes, 7, 1, layout)
+
+
+def test_bins_that_end_at_every_pixel_get_their_gradients(backend):
+    """On a rising map each maximum is its bin's last pixel, and on a falling one its first."""
+    ramp = torch.arange(2 * 70.0).view(2, 70)
+    boxes = [[0, start, 0, end, 1] for start in (-1000, -3, 0, 7) for end in range(7, 70, 2)]
+    input = torch.stack([ramp, -ramp])[None]
+    for bins in (3, 7, 13):
+        assert_as_torchvision(
+            backend, input, torch.tensor(boxes).float(), (1, bins), 1, "contiguous"
+        )
+
+
 @pytest.mark.backends("cpu")
 @pytest.mark.parametrize("channels", [1, 40])
 def test_any_thread_count(backend, channels):

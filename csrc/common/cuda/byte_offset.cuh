@@ -1,0 +1,14 @@
+// Addresses from offsets that are already in bytes.
+#pragma once
+
+#include "common/cuda/kernel.cuh"
+
+namespace pyops::cuda {
+
+// An index in elements costs a 64-bit shift at each use. An offset in bytes is scaled only once.
+template <class T>
+__device__ __forceinline__ const T* add_bytes(const T* pointer, uint64_t bytes) {
+  return reinterpret_cast<const T*>(reinterpret_cast<const char*>(pointer) + bytes);
+}
+
+}  // namespace pyops::cuda
