@@ -1,170 +1,243 @@
-// The highest local maxima on CUDA. Each block keeps the best of one segment of an image, and a
-// second launch keeps the best of those. Both collect candidates in shared memory and sort them
-// only when it fills, after which the last one kept is a bar for the rest.
-#include "common/cuda/kernel.cuh"
-#include "heatmaps/peak.h"
+// The highest local maxima on CUDA. The first launch keeps the best two peaks of each small chunk
+// of an image. In the second, a block selects from those. A chunk can hold more that belong in the
+// result only if its second was selected, so the block reads those few chunks again.
+#include "common/cuda/byte_offset.cuh"
+#include "heatmaps/cuda_shortlist.cuh"
 
 namespace pyops::heatmaps {
 namespace {
 
 using namespace cuda;
 
-constexpr int kThreads = 256;
-constexpr int kCapacity = 2 * kMaxPeaks;
-constexpr int kPerRound = (kCapacity - kMaxPeaks) / kThreads;  // For each thread.
-constexpr int kLeastSegment = 8192, kWantedBlocks = 512;
+// A thread reads a strip of one column, and a warp's strips are a chunk. Doubles take twice the
+// registers, so a thread holds fewer.
+template <class A>
+constexpr int kStripRows = sizeof(A) == sizeof(float) ? 8 : 2;
+
+constexpr int kScanThreads = 256, kScanWarps = kScanThreads / kWarp;
+constexpr int kMinSelectThreads = 128, kMaxSelectThreads = 1024;
+static_assert(kMaxPeaks <= kMaxSelectThreads);
+
+template <class A>
+constexpr int kKeptInFlight = sizeof(A) == sizeof(float) ? 5 : 2;
 
 template <class A>
 struct Params {
   Peaks problem;
-  Peak<A>* kept;  // [N, segments, count]
-  int segments, segment_size;
-  // The inner dimension is the channels if they are last, and else a map's pixels.
-  Divisor by_inner, by_width, by_segments;
+  Peak<A>* kept;  // [N, 2, chunks]
+  int strips, chunks;
+  int bands;  // The strips in a column.
+  Divisor by_channels, by_width, by_bands, by_pixels;
 };
 
-// Whether `value` is at least each of its neighbours. NaN is no peak, and lets no neighbour be one.
-template <class A, class At>
-__device__ __forceinline__ bool is_peak(A value, int y, int x, int height, int width, At at) {
-  bool peak = true;
-  PYOPS_UNROLL
-  for (int i = 0; i < 9; ++i) {
-    peak &= value >=
-            at(std::clamp(y + i / 3 - 1, 0, height - 1), std::clamp(x + i % 3 - 1, 0, width - 1));
+// Strips are numbered in the order of their addresses, so that a warp's loads coalesce.
+struct Strip {
+  int channel, band, x;
+
+  template <class A>
+  static __device__ __forceinline__ Strip numbered(const Params<A>& params, int number) {
+    if (is_channels_last(params.problem.maps)) {
+      const auto [position, channel] = params.by_channels(number);
+      const auto [band, x] = params.by_width(position);
+      return {channel, band, x};
+    }
+    const auto [row, x] = params.by_width(number);
+    const auto [channel, band] = params.by_bands(row);
+    return {channel, band, x};
   }
-  return peak;
+
+  template <class A>
+  static __device__ __forceinline__ Strip holding(const Params<A>& params, const Peak<A>& peak) {
+    const auto [channel, pixel] = params.by_pixels(peak.index);
+    const auto [y, x] = params.by_width(pixel);
+    return {channel, y / kStripRows<A>, x};
+  }
+
+  template <class A>
+  __device__ __forceinline__ int number(const Params<A>& params) const {
+    const View& maps = params.problem.maps;
+    const int channels = int(maps.size[1]), width = int(maps.size[3]);
+    return is_channels_last(maps) ? (band * width + x) * channels + channel
+                                  : (channel * params.bands + band) * width + x;
+  }
+};
+
+// A strip's pixels.
+template <class A>
+struct StripPeaks {
+  A scores[kStripRows<A>];  // NaN where there is no peak.
+  int first, width;
+
+  __device__ __forceinline__ Peak<A> operator[](int row) const {
+    return {scores[row], first + row * width};
+  }
+};
+
+// Finds the pixels of this lane's strip that are at least each of their neighbours. NaN is no peak,
+// and lets no neighbour be one. Past a border the edge pixel is read again.
+template <class T, class A>
+__device__ __forceinline__ StripPeaks<A> read_chunk(const Params<A>& params, int64_t n, int chunk) {
+  const View& maps = params.problem.maps;
+  const int height = int(maps.size[2]), width = int(maps.size[3]);
+  const int number = chunk * kWarp + lane_index();
+  const Strip strip = Strip::numbered(params, std::min(number, params.strips - 1));
+  const int top = strip.band * kStripRows<A>, rows = number < params.strips ? height - top : 0;
+  const T* const centre = maps.at<T>(n, strip.channel, 0, strip.x);
+  const T* const columns[3] = {strip.x > 0 ? centre - maps.stride[3] : centre, centre,
+                               strip.x < width - 1 ? centre + maps.stride[3] : centre};
+  T pixels[kStripRows<A> + 2][3];
+  unrolled<kStripRows<A> + 2>(kStripRows<A> + 2, [&](int i) {
+    const unsigned y = i == 0 ? std::max(top - 1, 0) : std::min(top + i - 1, height - 1);
+    const uint64_t bytes = y * (maps.stride[2] * sizeof(T));
+    unrolled<3>(3, [&](int j) { pixels[i][j] = *add_bytes(columns[j], bytes); });
+  });
+  StripPeaks<A> found{{}, (strip.channel * height + top) * width + strip.x, width};
+  unrolled<kStripRows<A>>(kStripRows<A>, [&](int i) {
+    const A score = A(pixels[i + 1][1]);
+    bool is_peak = i < rows;
+    unrolled<9>(9, [&](int j) { is_peak &= j == 4 || score >= A(pixels[i + j / 3][j % 3]); });
+    found.scores[i] = is_peak ? score : kNaN<A>;
+  });
+  return found;
 }
 
+// Removes the best of the warp's peaks, and returns it to every lane.
 template <class A>
-struct Shortlist {
-  Peak<A> peaks[kCapacity];
+__device__ __forceinline__ Peak<A> take_best(StripPeaks<A>& found) {
+  // fmax passes over NaN.
+  const auto larger = [](A a, A b) { return std::fmax(a, b); };
+  A score = found.scores[0];
+  unrolled<kStripRows<A> - 1>(kStripRows<A>,
+                              [&](int i) { score = larger(score, found.scores[i + 1]); });
+  score = warp_reduce(score, larger);
+  Peak<A> own = Peak<A>::none();
+  PYOPS_UNROLL
+  for (int i = kStripRows<A> - 1; i >= 0; --i) {
+    if (found.scores[i] == score) own = found[i];
+  }
+  const int index = warp_reduce(own.index, [](int a, int b) { return std::min(a, b); });
+  unrolled<kStripRows<A>>(kStripRows<A>, [&](int i) {
+    if (found[i].index == index) found.scores[i] = kNaN<A>;
+  });
+  // The score comes from its own lane, since a zero has a sign.
+  const int lane = __ffs(__ballot_sync(kAllLanes, own.index == index)) - 1;
+  return {__shfl_sync(kAllLanes, own.score, lane), index};
+}
+
+template <class T>
+__global__ void __launch_bounds__(kScanThreads, 4)
+    scan_chunks(const __grid_constant__ Params<Acc<T>> params) {
+  using A = Acc<T>;
+  const int chunk = blockIdx.x * kScanWarps + warp_index();
+  if (chunk >= params.chunks) return;
+  for (int64_t n = blockIdx.y; n < params.problem.maps.size[0]; n += gridDim.y) {
+    StripPeaks<A> found = read_chunk<T>(params, n, chunk);
+    const Peak<A> first = take_best(found), second = take_best(found);
+    if (lane_index() < 2) {
+      params.kept[(2 * n + lane_index()) * params.chunks + chunk] = lane_index() ? second : first;
+    }
+  }
+}
+
+// Calls f(peaks) in the whole block until each of `count` peaks has come to one thread.
+template <class A, class F>
+__device__ __forceinline__ void for_each_batch(const Peak<A>* kept, int count, F f) {
+#pragma unroll 1
+  for (int first = 0; first < count; first += kKeptInFlight<A> * blockDim.x) {
+    Peak<A> peaks[kKeptInFlight<A>];
+    unrolled<kKeptInFlight<A>>(kKeptInFlight<A>, [&](int i) {
+      const unsigned at = first + i * blockDim.x + threadIdx.x;
+      peaks[i] = Peak<A>::none();
+      if (at < unsigned(count)) peaks[i] = *add_bytes(kept, uint64_t(at) * sizeof(Peak<A>));
+    });
+    f(peaks);
+  }
+}
+
+// The selected seconds. Each was selected after its chunk's first.
+template <class A>
+struct Crowded {
+  Peak<A> seconds[kMaxPeaks / 2];
   int count;
-
-  // Sorts the peaks, by a bitonic network, and leaves `wanted` of them, padded with Peak::none().
-  __device__ __forceinline__ void keep_best(int wanted) {
-    const int held = count;
-    int size = 2;
-    while (size < std::max(held, wanted)) size *= 2;
-    for (int i = held + threadIdx.x; i < size; i += kThreads) peaks[i] = Peak<A>::none();
-    __syncthreads();
-    if (threadIdx.x == 0) count = wanted;
-    for (int run = 2; run <= size; run *= 2) {
-      for (int distance = run / 2; distance > 0; distance /= 2) {
-        for (int pair = threadIdx.x; pair < size / 2; pair += kThreads) {
-          const int low = 2 * pair - (pair & (distance - 1));
-          const Peak<A> a = peaks[low], b = peaks[low + distance];
-          if ((b < a) == ((low & run) == 0)) peaks[low] = b, peaks[low + distance] = a;
-        }
-        __syncthreads();
-      }
-    }
-  }
-
-  // Leaves the best `wanted` of `items`, in order. offer(run, bar, add) calls add(peak) for those
-  // of a run of up to kPerRound that may come before `bar`. The whole block calls it.
-  template <class Offer>
-  __device__ __forceinline__ void select(Range items, int wanted, Offer offer) {
-    __syncthreads();  // The last selection may still be being read.
-    if (threadIdx.x == 0) count = 0;
-    __syncthreads();
-    Peak<A> bar = Peak<A>::none();
-    for (int first = items.begin; first < items.end; first += kPerRound * kThreads) {
-      bool crowded = false;
-      const int own = first + threadIdx.x * kPerRound;
-      offer(Range{own, std::min(own + kPerRound, items.end)}, bar, [&](const Peak<A>& peak) {
-        if (!(peak < bar)) return;
-        const int slot = atomicAdd(&count, 1);
-        peaks[slot] = peak;
-        crowded |= slot >= kMaxPeaks;
-      });
-      if (__syncthreads_or(crowded)) {
-        keep_best(wanted);
-        bar = peaks[wanted - 1];
-      }
-    }
-    keep_best(wanted);
-  }
 };
 
 template <class T>
-__global__ void __launch_bounds__(kThreads, 2)
-    scan_segments(const __grid_constant__ Params<Acc<T>> params) {
+__global__ void __launch_bounds__(kMaxSelectThreads, 1)
+    select_peaks(const __grid_constant__ Params<Acc<T>> params) {
   using A = Acc<T>;
-  const View& maps = params.problem.maps;
-  const int channels = int(maps.size[1]), height = int(maps.size[2]), width = int(maps.size[3]);
-  const int size = height * width, wanted = params.problem.count;
-  const int begin = blockIdx.x * params.segment_size;
-  const Range segment{begin, std::min(begin + params.segment_size, channels * size)};
-  const bool channels_last = is_channels_last(maps);
-  const bool is_dense =
-      has_flat_planes(maps) &&
-      (channels_last ? maps.stride[3] == channels
-                     : maps.stride[3] == 1 && (channels == 1 || maps.stride[1] == size));
-  Shortlist<A>& list = *shared_memory<Shortlist<A>>();
-  for (int64_t n = blockIdx.y; n < maps.size[0]; n += gridDim.y) {
-    const T* const image = maps.at<T>(n);
-    const bool has_vectors =
-        is_dense && reinterpret_cast<uintptr_t>(image) % alignof(Vector<T, kPerRound>) == 0;
-    list.select(segment, wanted, [&](Range run, const Peak<A>& bar, auto add) {
-      const bool whole = has_vectors && run.size() == kPerRound;
-      const auto values =
-          whole ? load_vector<kPerRound>(image + run.begin) : Vector<T, kPerRound>{};
-      unrolled<kPerRound>(run.size(), [&](int j) {
-        if (whole && A(values.item[j]) < bar.score) return;
-        // Values are taken in the order of their addresses.
-        const auto [outer, inner] = params.by_inner(run.begin + j);
-        const int k = channels_last ? inner : outer, pixel = channels_last ? outer : inner;
-        const auto [y, x] = params.by_width(pixel);
-        const auto at = [&](int row, int column) { return A(*maps.at<T>(n, k, row, column)); };
-        const Peak<A> peak{whole ? A(values.item[j]) : at(y, x), k * size + pixel};
-        if (peak < bar && is_peak(peak.score, y, x, height, width, at)) add(peak);
-      });
+  const int wanted = params.problem.count, chunks = params.chunks;
+  Crowded<A>& crowded = *shared_memory<Crowded<A>>();
+  const auto chunk_of = [&](const Peak<A>& peak) {
+    return Strip::holding(params, peak).number(params) / kWarp;
+  };
+  const int64_t n = int64_t(blockIdx.y) * gridDim.x + blockIdx.x;
+  if (n >= params.problem.maps.size[0]) return;
+  const Peak<A>* const kept = params.kept + n * 2 * chunks;
+  if (threadIdx.x == 0) crowded.count = 0;
+  Shortlist<A> list(shared_memory<Peak<A>>(sizeof(Crowded<A>)), wanted);
+  if (chunks > 2 * wanted) {
+    Peak<A> first = Peak<A>::none(), second = first;
+    for_each_batch(kept, chunks, [&](const auto& peaks) {
+      for (const Peak<A>& peak : peaks) {
+        second = peak < first ? first : peak < second ? peak : second;
+        first = peak < first ? peak : first;
+      }
     });
-    Peak<A>* const kept = params.kept + (n * params.segments + blockIdx.x) * wanted;
-    for (int rank = threadIdx.x; rank < wanted; rank += kThreads) kept[rank] = list.peaks[rank];
+    list.set_bar(first, second);
   }
-}
+  for_each_batch(kept, 2 * chunks, [&](auto& peaks) { list.add(peaks); });
+  list.flush();
 
-template <class A>
-__global__ void __launch_bounds__(kThreads, 2)
-    merge_segments(const __grid_constant__ Params<A> params) {
-  const int wanted = params.problem.count, total = params.segments * wanted;
-  Shortlist<A>& list = *shared_memory<Shortlist<A>>();
-  for (int64_t n = blockIdx.x; n < params.problem.maps.size[0]; n += gridDim.x) {
-    // Every segment's first comes before any second, which raises the bar soonest.
-    list.select({0, total}, wanted, [&](Range run, const Peak<A>&, auto add) {
-      unrolled<kPerRound>(run.size(), [&](int j) {
-        const auto [rank, segment] = params.by_segments(run.begin + j);
-        add(params.kept[n * total + segment * wanted + rank]);
-      });
-    });
-    for (int rank = threadIdx.x; rank < wanted; rank += kThreads) {
-      list.peaks[rank].write(params.problem, n, rank);
+  if (const Peak<A> peak = list.own(); list.passes(peak)) {
+    if (kept[chunks + chunk_of(peak)].index == peak.index) {
+      crowded.seconds[atomicAdd(&crowded.count, 1)] = peak;
     }
   }
+  __syncthreads();
+#pragma unroll 1
+  for (int first = 0; first < crowded.count; first += blockDim.x / kWarp) {
+    const int at = first + warp_index();
+    const Peak<A> second = at < crowded.count ? crowded.seconds[at] : Peak<A>::none();
+    Peak<A> peaks[kStripRows<A>];
+    unrolled<kStripRows<A>>(kStripRows<A>, [&](int i) { peaks[i] = Peak<A>::none(); });
+    if (list.passes(second)) {
+      const StripPeaks<A> found = read_chunk<T>(params, n, chunk_of(second));
+      unrolled<kStripRows<A>>(kStripRows<A>, [&](int i) {
+        if (second < found[i]) peaks[i] = found[i];
+      });
+    }
+    list.add(peaks);
+  }
+  list.flush();
+  if (int(threadIdx.x) < wanted) list.own().write(params.problem, n, threadIdx.x);
 }
 
 }  // namespace
 
 void peaks(const Peaks& problem, Context& context) {
-  const int64_t images = problem.maps.size[0],
-                values = problem.maps.size[1] * count_pixels(problem.maps);
-  if (images == 0) return;
-  const int64_t share = ceil_div(values, ceil_div<int64_t>(kWantedBlocks, images));
-  const int segment_size =
-      int(ceil_div(std::max<int64_t>(kLeastSegment, share), kPerRound) * kPerRound);
-  const int64_t inner =
-      is_channels_last(problem.maps) ? problem.maps.size[1] : count_pixels(problem.maps);
-  const int segments = int(ceil_div(values, segment_size));
-  dispatch_float(problem.maps.dtype, [&]<class T>() {
+  const View& maps = problem.maps;
+  dispatch_float(maps.dtype, [&]<class T>() {
     using A = Acc<T>;
-    const Params<A> params{
-        problem,          context.scratch<Peak<A>>(images * segments * problem.count),
-        segments,         segment_size,
-        Divisor(inner),   Divisor(problem.maps.size[3]),
-        Divisor(segments)};
-    launch(context, scan_segments<T>, segments, images, kThreads, sizeof(Shortlist<A>), params);
-    launch(context, merge_segments<A>, images, 1, kThreads, sizeof(Shortlist<A>), params);
+    const int bands = int(ceil_div(maps.size[2], kStripRows<A>));
+    const int strips = int(maps.size[1] * bands * maps.size[3]), chunks = ceil_div(strips, kWarp);
+    // Enough to hold twice the wanted peaks, and to read every chunk's first at once.
+    const int wanted_threads = std::max(2 * problem.count, chunks / kKeptInFlight<A>);
+    int threads = kMinSelectThreads;
+    while (threads < std::min(wanted_threads, kMaxSelectThreads)) threads *= 2;
+    const Params<A> params{problem,
+                           context.scratch<Peak<A>>(maps.size[0] * 2 * chunks),
+                           strips,
+                           chunks,
+                           bands,
+                           Divisor(maps.size[1]),
+                           Divisor(maps.size[3]),
+                           Divisor(bands),
+                           Divisor(count_pixels(maps))};
+    launch(context, scan_chunks<T>, ceil_div(chunks, kScanWarps), maps.size[0], kScanThreads, 0,
+           params);
+    const size_t shared_bytes = sizeof(Crowded<A>) + Shortlist<A>::shared_bytes(threads);
+    launch(context, select_peaks<T>, maps.size[0], ceil_div(maps.size[0], kMaxGridX), threads,
+           shared_bytes, params);
   });
 }
 

@@ -6,7 +6,7 @@
 namespace pyops::heatmaps {
 
 template <class A>
-struct Peak {
+struct alignas(2 * sizeof(A)) Peak {
   static constexpr int kNowhere = std::numeric_limits<int>::max();
 
   A score;
@@ -17,7 +17,7 @@ struct Peak {
 
   // A total order, so the result does not depend on the order in which peaks are found.
   PYOPS_INLINE bool operator<(const Peak& other) const {
-    return score > other.score || (score == other.score && index < other.index);
+    return (score > other.score) | ((score == other.score) & (index < other.index));
   }
 
   PYOPS_INLINE void write(const Peaks& problem, int64_t n, int rank) const {

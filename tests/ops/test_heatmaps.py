@@ -129,6 +129,25 @@ def test_peaks_of_many_segments(backend, kind, k):
         assert_peaks(pyops.heatmap_peaks(backend(maps), k), maps, k)
 
 
+@pytest.mark.parametrize("k", [1, 2, 33, 128, 129, 512, 513, 1024])
+@pytest.mark.parametrize("kind", ["noise", "plateaus", "one_corner"])
+def test_peaks_at_the_sizes_of_the_sorting_networks(backend, kind, k):
+    maps = torch.rand(1, 9, 83, 101)
+    if kind == "plateaus":
+        maps = (maps[..., :1] * 3).floor().expand_as(maps).contiguous()
+    if kind == "one_corner":  # The best peaks are all neighbours.
+        maps[0, -1, -50:, -70:] += 1
+    layout = LAYOUTS["channels_last" if k % 2 else "contiguous"]
+    assert_peaks(pyops.heatmap_peaks(layout(backend(maps)), k), maps, k)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_peaks_keep_the_sign_of_a_zero(backend, dtype):
+    maps = torch.zeros(1, 1, 9, 40, dtype=dtype).copysign(torch.randn(9, 40))
+    scores = pyops.heatmap_peaks(backend(maps), 360)[1]
+    assert_same(scores.cpu().signbit(), maps.flatten(1).signbit())
+
+
 MAPS = torch.zeros(1, 2, 4, 4)
 
 
