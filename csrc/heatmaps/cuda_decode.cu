@@ -1,11 +1,25 @@
-// Heatmap decoding on CUDA, in one launch: a warp finds its map's peak, and blurs only round it.
-#include "heatmaps/cuda_planes.cuh"
+// Heatmap decoding on CUDA, in one launch. A block finds the peaks of up to eight maps, and then a
+// warp for each map blurs round its peak. The few maps that must be blurred whole take the block.
+#include "heatmaps/cuda_blur.cuh"
 #include "heatmaps/refine.h"
 
 namespace pyops::heatmaps {
 namespace {
 
 using namespace cuda;
+
+constexpr int kWarps = kMapThreads / kWarp;
+constexpr int kPeakRunsInFlight = 8;
+constexpr int kWantedBlocks = 128;
+
+// A warp's request that the block blur its whole map.
+template <class A>
+struct WholeBlur {
+  enum State : int { kUnwanted, kWanted, kDone };
+
+  State state;
+  A largest[kWarps];  // Of each warp's strips.
+};
 
 // The Team of blur.h.
 template <class T>
@@ -16,58 +30,120 @@ struct WarpTeam {
   Plane<T> plane;
   int height, width;
   Workspace<Value>* memory;
+  WholeBlur<Value>* whole;
 
   static __device__ __forceinline__ int lane() { return lane_index(); }
   static __device__ __forceinline__ void sync() { __syncwarp(); }
-  static __device__ __forceinline__ Value numbers(int first) { return Value(first); }
   static __device__ __forceinline__ Value load(const Value* source) { return *source; }
   static __device__ __forceinline__ void store(Value* target, Value value) { *target = value; }
-  static __device__ __forceinline__ Value max(Value value) { return warp_max(value); }
   __device__ __forceinline__ Value at(int y, int x) const { return Value(plane(y, x)); }
   __device__ __forceinline__ Value columns(int y, int x, int, Border border) const {
     return value_at(*this, y, x, border);
   }
 };
 
+// Stands in for that of blur.h. The first call asks the block and returns NaN, which ends the
+// refinement. The kernel then refines that map again.
+template <class T, class A>
+__device__ __forceinline__ A blurred_max(const WarpTeam<T>& team, const Blur<A>&) {
+  WholeBlur<A>& whole = *team.whole;
+  if (__any_sync(kAllLanes, whole.state == WholeBlur<A>::kDone)) {
+    return warp_max(whole.largest[lane_index() % kWarps]);
+  }
+  __syncwarp();
+  if (lane_index() == 0) whole.state = WholeBlur<A>::kWanted;
+  return kNaN<A>;
+}
+
 template <class A>
 struct Params {
   Decode problem;
   Blur<A> blur;
+  int map_shift;   // A block takes 2^map_shift maps.
+  int slice_size;  // The pixels of a map that each 32 threads read.
 };
 
 template <class A>
-constexpr int kStateBytes = kMapThreads * sizeof(Best<A, int>);
+struct Memory {
+  Best<A, int> peaks[kMapThreads];
+  WholeBlur<A> whole[kMaps];
+  union {
+    Workspace<A> workspace;
+    Strip<A> strip;
+  } warps[kWarps];
+};
 
 template <class T>
 __global__ void __launch_bounds__(kMapThreads, 2)
     decode_maps(const __grid_constant__ Params<Acc<T>> params) {
   using A = Acc<T>;
+  using Whole = WholeBlur<A>;
   const View& maps = params.problem.maps;
-  reduce_maps<Best<A, int>>(
-      maps,
-      [&](int64_t index, int part) {
-        Best<A, int> best{-kInfinity<A>, 0};
-        Plane<T>(maps, index).for_each_run(part, [&](int first, const A(&values)[kRun]) {
-          unrolled<kRun>(kRun, [&](int i) { best.offer(values[i], first + i); });
-        });
-        return best;
-      },
-      [&](int64_t index, Best<A, int> best) {
-        const WarpTeam<T> team{{maps, index},
+  Memory<A>& memory = *shared_memory<Memory<A>>();
+  const Role role(maps, params.map_shift);
+  const int warp = warp_index(), parts = kMapThreads >> params.map_shift;
+  const int slice_begin = role.part / kWarp * params.slice_size;
+  const Range slice{slice_begin, std::min(slice_begin + params.slice_size, count_pixels(maps))};
+  for (int64_t first = int64_t(blockIdx.x) << params.map_shift; first < count_maps(maps);
+       first += int64_t(gridDim.x) << params.map_shift) {
+    const int count = int(std::min<int64_t>(count_maps(maps) - first, 1 << params.map_shift));
+    Best<A, int> peak{-kInfinity<A>, 0};
+    if (role.map < count) {
+      Plane<T>(maps, first + role.map)
+          .template for_each_run<kPeakRunsInFlight>(
+              slice, role.part % kWarp, [&](int start, const A(&values)[kRun]) {
+                unrolled<kRun>(kRun, [&](int i) { peak.offer(values[i], start + i); });
+              });
+    }
+    memory.peaks[role.map * parts + role.part] = peak;
+    if (lane_index() == 0) memory.whole[warp].state = Whole::kUnwanted;
+    __syncthreads();
+
+    bool is_pending = warp < count;
+    if (is_pending) {
+      const Best<A, int>* const own = memory.peaks + warp * parts;
+      peak = own[lane_index()];
+      for (int part = lane_index() + kWarp; part < parts; part += kWarp) peak.merge(own[part]);
+      peak = warp_best(peak);
+    }
+    while (true) {
+      if (is_pending) {
+        const WarpTeam<T> team{{maps, first + warp},
                                int(maps.size[2]),
                                int(maps.size[3]),
-                               shared_memory<Workspace<A>>(kStateBytes<A>) + warp_index()};
-        write_position(params.problem, params.blur, team, index, warp_best(best));
-      });
+                               &memory.warps[warp].workspace,
+                               &memory.whole[warp]};
+        write_position(params.problem, params.blur, team, first + warp, peak);
+        __syncwarp();
+        is_pending = memory.whole[warp].state == Whole::kWanted;
+      }
+      if (!__syncthreads_or(is_pending)) break;
+      for (int map = 0; map < count; ++map) {
+        if (memory.whole[map].state != Whole::kWanted) continue;
+        const A largest = blurred_max_of_strips(Plane<T>(maps, first + map), params.blur,
+                                                memory.warps[warp].strip);
+        if (lane_index() == 0) memory.whole[map].largest[warp] = largest;
+      }
+      __syncthreads();
+      if (is_pending && lane_index() == 0) memory.whole[warp].state = Whole::kDone;
+      __syncwarp();
+    }
+  }
 }
 
 }  // namespace
 
 void decode(const Decode& problem, Context& context) {
+  const int64_t maps = count_maps(problem.maps);
+  // A block takes fewer maps if SMs would be left idle.
+  int map_shift = kMapShift;
+  while (map_shift > 0 && maps >> map_shift < kWantedBlocks) --map_shift;
+  const int slices = kMaps >> map_shift;
+  const int slice_size = ceil_div(count_pixels(problem.maps), slices * kWarp * kRun) * kWarp * kRun;
   dispatch_float(problem.maps.dtype, [&]<class T>() {
     using A = Acc<T>;
-    launch(context, decode_maps<T>, ceil_div(count_maps(problem.maps), kMaps), 1, kMapThreads,
-           kStateBytes<A> + kMaps * sizeof(Workspace<A>), Params<A>{problem, Blur<A>(problem)});
+    launch(context, decode_maps<T>, ceil_div(maps, 1 << map_shift), 1, kMapThreads,
+           sizeof(Memory<A>), Params<A>{problem, Blur<A>(problem), map_shift, slice_size});
   });
 }
 

@@ -8,7 +8,7 @@
 
 namespace pyops::heatmaps {
 
-constexpr int kMaps = 8, kMapThreads = kMaps * cuda::kWarp;
+constexpr int kMapShift = 3, kMaps = 1 << kMapShift, kMapThreads = kMaps * cuda::kWarp;
 constexpr int kRun = 4, kRunsInFlight = 4;
 
 template <class T>
@@ -37,24 +37,32 @@ struct Plane {
   // Calls f(first, values) for one part's runs in order. Values past the map's end are -inf.
   template <class F>
   __device__ __forceinline__ void for_each_run(int part, F f) const {
+    for_each_run<kRunsInFlight>({0, count_pixels(maps)}, part, f);
+  }
+
+  // The same for a slice of the pixels, which is cut between runs.
+  template <int kInFlight, class F>
+  __device__ __forceinline__ void for_each_run(Range slice, int part, F f) const {
     constexpr int kStep = cuda::kWarp * kRun;
-    const int size = count_pixels(maps);
+    const int end = slice.end;
     if (!has_vectors()) {
-      for (int first = part * kRun; first < size; first += kStep) {
-        A values[kRun];
-        cuda::unrolled<kRun>(kRun, [&](int i) {
-          values[i] = first + i < size ? A((*this)[first + i]) : -kInfinity<A>;
+      constexpr int kRuns = kInFlight / kRun;  // As many loads as with vectors.
+      for (int first = slice.begin + part * kRun; first < end; first += kRuns * kStep) {
+        A values[kRuns][kRun];
+        cuda::unrolled<kRuns * kRun>(kRuns * kRun, [&](int i) {
+          const int pixel = first + i / kRun * kStep + i % kRun;
+          values[i / kRun][i % kRun] = pixel < end ? A((*this)[pixel]) : -kInfinity<A>;
         });
-        f(first, values);
+        cuda::unrolled<kRuns>(kRuns, [&](int r) { f(first + r * kStep, values[r]); });
       }
       return;
     }
-    for (int first = part * kRun; first < size; first += kRunsInFlight * kStep) {
-      const int count = ceil_div(size - first, kStep);
-      cuda::Vector<T, kRun> runs[kRunsInFlight];
-      cuda::unrolled<kRunsInFlight>(
+    for (int first = slice.begin + part * kRun; first < end; first += kInFlight * kStep) {
+      const int count = ceil_div(end - first, kStep);
+      cuda::Vector<T, kRun> runs[kInFlight];
+      cuda::unrolled<kInFlight>(
           count, [&](int r) { runs[r] = cuda::load_vector<kRun>(data + first + r * kStep); });
-      cuda::unrolled<kRunsInFlight>(count, [&](int r) {
+      cuda::unrolled<kInFlight>(count, [&](int r) {
         A values[kRun];
         cuda::unrolled<kRun>(kRun, [&](int i) { values[i] = A(runs[r].item[i]); });
         f(first + r * kStep, values);
@@ -63,13 +71,16 @@ struct Plane {
   }
 };
 
-// Which of the block's maps this thread reads, and which part of it.
+// Which of the block's 2^map_shift maps this thread reads, and which part of it.
 struct Role {
   int map, part;
 
-  __device__ __forceinline__ explicit Role(const View& maps)
-      : map(is_channels_last(maps) ? threadIdx.x % kMaps : cuda::warp_index()),
-        part(is_channels_last(maps) ? threadIdx.x / kMaps : cuda::lane_index()) {}
+  __device__ __forceinline__ explicit Role(const View& maps, int map_shift = kMapShift) {
+    const int thread = threadIdx.x, parts = kMapThreads >> map_shift;
+    map = is_channels_last(maps) ? thread & ((1 << map_shift) - 1)
+                                 : (thread << map_shift) / kMapThreads;
+    part = is_channels_last(maps) ? thread >> map_shift : thread & (parts - 1);
+  }
 };
 
 // For each map, calls read(index, part) in 32 threads, and then finish(index, state) in one warp,

@@ -68,6 +68,29 @@ def test_the_peak_is_torchs(backend, height, width, dtype, layout):
     assert_same(found.cpu().to(dtype), scores)
 
 
+@pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
+@pytest.mark.parametrize("count", [255, 257, 515, 1027])
+def test_batches_for_which_a_block_takes_more_maps(backend, count, layout):
+    maps = torch.randn(1, count, 12, 23).round()
+    scores, index = maps.flatten(2).max(2)
+    xy, found = pyops.decode_heatmaps(LAYOUTS[layout](backend(maps)), refine="none")
+    assert_same((xy.cpu().long(), found.cpu()), (torch.stack([index % 23, index // 23], 2), scores))
+
+
+@pytest.mark.backends("emulated", "cuda")
+@pytest.mark.parametrize(
+    ("size", "kernel", "count"), [((70, 131), 31, 3), ((33, 64), 11, 3), ((9, 7), 5, 1027)]
+)
+def test_faint_maps_are_blurred_whole_as_on_the_cpu(backend, size, kernel, count):
+    maps = gaussians(count, size)[1]
+    # The blurred peak is on the edge of being clipped, so its scale shows in the position.
+    maps[0, ::2] *= 1.04e-3 / maps[0, ::2].amax((1, 2), keepdim=True)
+    expected = pyops.decode_heatmaps(maps, refine="udp", blur_kernel=kernel)
+    assert_matches(
+        pyops.decode_heatmaps(backend(maps), refine="udp", blur_kernel=kernel)[0], expected[0], 1e3
+    )
+
+
 def hard_maps():
     """Peaks anywhere, and weak, strong and sharp ones, for which the peers' clipping matters."""
     maps = gaussians(60)[1]
