@@ -166,16 +166,15 @@ __device__ __forceinline__ void add_boxes(const Params& params, const Tile& tile
   const int boxes = int(problem.boxes.size[0]);
   for (int first = warp_index(); first < boxes; first += params.round_boxes * kWarps<A>) {
     const int k = first + lane_index() * kWarps<A>;
+    // Both loads start at once.
+    const Placement placement = params.placements[std::min(k, boxes - 1)];
+    const int image = params.images[std::min(k, boxes - 1)];
     const bool is_in_image =
-        lane_index() < params.round_boxes && k < boxes && params.images[k] == tile.image;
+        (image == tile.image) & (lane_index() < params.round_boxes) & (k < boxes);
     if (!__any_sync(kAllLanes, is_in_image)) continue;
-    Range rows{}, columns{};
-    if (is_in_image) {
-      const Placement placement = params.placements[k];
-      rows = placement.y.bins_near(tile.rows, int(pooled.size[2]));
-      columns = placement.x.bins_near(tile.columns, int(pooled.size[3]));
-    }
-    const BinList list(rows, columns);
+    const Range rows = placement.y.bins_near(tile.rows, int(pooled.size[2]));
+    const BinList list(is_in_image ? rows : Range{},
+                       placement.x.bins_near(tile.columns, int(pooled.size[3])));
     const int size = list.size();
     for (int done = 0; done < size; done += kWarp) {
       const auto [lane, i, j] = list[std::min(done + lane_index(), size - 1)];

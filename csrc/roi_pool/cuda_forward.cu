@@ -1,5 +1,6 @@
-// RoIPool's forward pass on CUDA. A block takes a slab of channels and a run of bins from many
-// boxes, so that the pixels which those boxes share are found in L1. Four lanes work on each bin.
+// RoIPool's forward pass on CUDA. A block takes a slab of channels and a run of bins, if it can
+// from many boxes, so that the pixels which those boxes share are found in L1. Four lanes work on
+// each bin.
 #include <climits>
 
 #include "common/cuda/byte_offset.cuh"
@@ -11,13 +12,24 @@ namespace {
 
 using namespace cuda;
 
-constexpr int kMaxThreads = 1024, kPackThreads = 256;
+constexpr int kPackThreads = 256;
 constexpr int kBinLanes = 4;
 constexpr int kLaneChannels = 4;
 constexpr int kPixelsInFlight = 4;
-constexpr int kMinBlockBins = 32, kMaxBlockBins = 2048, kMaxBlockBoxes = 512, kWantedBlocks = 256;
+constexpr int kMinBlockBins = 32, kMaxBlockBoxes = 512, kWantedBlocks = 256;
 // With fewer outputs, packing the map saves less time than its launch takes.
 constexpr int64_t kMinOutputsToPack = 1 << 20;
+
+struct BlockShape {
+  int threads, bins;
+};
+// A large block has an SM's L1 to itself. Where boxes seldom overlap, small ones share out the work
+// more evenly.
+constexpr BlockShape kLargeBlock{1024, 2048}, kSmallBlock{256, 64};
+
+// Doubles take twice the registers.
+template <class A>
+constexpr int kMaxThreads = kLargeBlock.threads * sizeof(float) / sizeof(A);
 
 // How a bin's lanes read the map.
 enum class Access {
@@ -128,7 +140,7 @@ __device__ __forceinline__ void write_bin(const Params& params, int64_t box, int
 }
 
 template <class T, Access kAccess>
-__global__ void __launch_bounds__(kMaxThreads / (sizeof(Acc<T>) / sizeof(float)), 1)
+__global__ void __launch_bounds__(kMaxThreads<Acc<T>>, 1)
     pool_bins(const __grid_constant__ Params params) {
   using A = Acc<T>;
   const Problem& problem = params.problem;
@@ -198,7 +210,7 @@ __global__ void __launch_bounds__(kPackThreads)
     pack_slabs(const __grid_constant__ PackParams params) {
   const View& map = params.map;
   const int pixels = int(map.size[2] * map.size[3]);
-  const int pixel = (blockIdx.x * kPackThreads + threadIdx.x) / kBinLanes;
+  const int pixel = blockIdx.x * (kPackThreads / kBinLanes) + threadIdx.x / kBinLanes;
   const int own = threadIdx.x % kBinLanes * kLaneChannels;
   if (pixel >= pixels) return;
   const auto [y, x] = params.by_width(pixel);
@@ -214,12 +226,16 @@ __global__ void __launch_bounds__(kPackThreads)
   }
 }
 
-// A map is packed if it is no larger than the output, since its pixels are then read many times.
+// Whether the output is at least as large as the map, whose pixels are then read many times.
+bool is_crowded(const Problem& problem) {
+  const View& map = problem.map;
+  return map.size[0] * map.size[2] * map.size[3] <= problem.boxes.size[0] * problem.bins();
+}
+
 bool is_worth_packing(const Problem& problem) {
   const View& map = problem.map;
-  const int64_t pixels = map.size[2] * map.size[3], bins = problem.boxes.size[0] * problem.bins();
-  return map.size[1] >= kPackedSlab && bins * map.size[1] >= kMinOutputsToPack &&
-         map.size[0] * pixels <= bins && pixels <= INT_MAX / kPackedSlab &&
+  return is_crowded(problem) && map.size[1] >= kPackedSlab &&
+         problem.boxes.size[0] * problem.bins() * map.size[1] >= kMinOutputsToPack &&
          map.size[0] * map.size[1] <= INT_MAX;
 }
 
@@ -248,13 +264,11 @@ void launch_pooling(Params params, Context& context) {
   const int64_t bins = problem.boxes.size[0] * params.box_bins;
   const int64_t slabs = ceil_div(std::max<int64_t>(problem.map.size[1], 1), kSlab<kAccess>);
   const int64_t share = ceil_div(bins, ceil_div<int64_t>(kWantedBlocks, slabs));
-  // A run of bins may begin and end inside a box.
-  const int64_t most = std::min<int64_t>(kMaxBlockBins, int64_t(kMaxBlockBoxes) * params.box_bins);
-  params.block_bins =
-      int(std::clamp<int64_t>(ceil_div(share, kMinBlockBins) * kMinBlockBins, kMinBlockBins, most));
-  const int boxes = params.block_bins / params.box_bins + 2;
-  const int threads =
-      std::min<int>(kMaxThreads / (sizeof(A) / sizeof(float)), params.block_bins * kBinLanes);
+  const BlockShape limit = is_crowded(problem) ? kLargeBlock : kSmallBlock;
+  const int64_t most = std::min<int64_t>(limit.bins, int64_t(kMaxBlockBoxes) * params.box_bins);
+  params.block_bins = int(std::min(ceil_div(share, kMinBlockBins) * kMinBlockBins, most));
+  const int boxes = params.block_bins / params.box_bins + 2;  // The run may cut two boxes.
+  const int threads = std::min({limit.threads, kMaxThreads<A>, params.block_bins * kBinLanes});
   launch(context, pool_bins<T, kAccess>, ceil_div(bins, params.block_bins), slabs, threads,
          boxes * sizeof(Region<A>), params);
 }
@@ -262,6 +276,7 @@ void launch_pooling(Params params, Context& context) {
 }  // namespace
 
 void forward(const Problem& problem, Context& context) {
+  if (problem.boxes.size[0] == 0) return;
   dispatch_float(problem.map.dtype, [&]<class T>() {
     const View& map = problem.map;
     // With no channels there is nothing to pool, but each box's batch index is still checked.
