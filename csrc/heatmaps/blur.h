@@ -9,6 +9,7 @@
 //   columns(y, x, count, b)  Value from the map at border rule b; lanes from `count` on are unused
 //   load(p), store(p, v)     Value from and to `memory`, a Workspace that the lanes share
 //   sync(), max(v)
+// Only `blurred_max` uses `numbers` and `max`. CUDA has its own version of it.
 #pragma once
 
 #include "heatmaps/kernels.h"

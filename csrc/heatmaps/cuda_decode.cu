@@ -74,7 +74,7 @@ struct Memory {
 };
 
 template <class T>
-__global__ void __launch_bounds__(kMapThreads, 2)
+__global__ void __launch_bounds__(kMapThreads, sizeof(T) == sizeof(double) ? 1 : 2)
     decode_maps(const __grid_constant__ Params<Acc<T>> params) {
   using A = Acc<T>;
   using Whole = WholeBlur<A>;

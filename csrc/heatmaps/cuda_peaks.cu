@@ -28,6 +28,7 @@ struct Params {
   int strips, chunks;
   int bands;  // The strips in a column.
   Divisor by_channels, by_width, by_bands, by_pixels;
+  int64_t first_image = 0;  // Of this launch.
 };
 
 // Strips are numbered in the order of their addresses, so that a warp's loads coalesce.
@@ -130,12 +131,11 @@ __global__ void __launch_bounds__(kScanThreads, 4)
   using A = Acc<T>;
   const int chunk = blockIdx.x * kScanWarps + warp_index();
   if (chunk >= params.chunks) return;
-  for (int64_t n = blockIdx.y; n < params.problem.maps.size[0]; n += gridDim.y) {
-    StripPeaks<A> found = read_chunk<T>(params, n, chunk);
-    const Peak<A> first = take_best(found), second = take_best(found);
-    if (lane_index() < 2) {
-      params.kept[(2 * n + lane_index()) * params.chunks + chunk] = lane_index() ? second : first;
-    }
+  const int64_t n = params.first_image + blockIdx.y;
+  StripPeaks<A> found = read_chunk<T>(params, n, chunk);
+  const Peak<A> first = take_best(found), second = take_best(found);
+  if (lane_index() < 2) {
+    params.kept[(2 * n + lane_index()) * params.chunks + chunk] = lane_index() ? second : first;
   }
 }
 
@@ -170,8 +170,7 @@ __global__ void __launch_bounds__(kMaxSelectThreads, 1)
   const auto chunk_of = [&](const Peak<A>& peak) {
     return Strip::holding(params, peak).number(params) / kWarp;
   };
-  const int64_t n = int64_t(blockIdx.y) * gridDim.x + blockIdx.x;
-  if (n >= params.problem.maps.size[0]) return;
+  const int64_t n = params.first_image + blockIdx.x;
   const Peak<A>* const kept = params.kept + n * 2 * chunks;
   if (threadIdx.x == 0) crowded.count = 0;
   Shortlist<A> list(shared_memory<Peak<A>>(sizeof(Crowded<A>)), wanted);
@@ -224,20 +223,22 @@ void peaks(const Peaks& problem, Context& context) {
     const int wanted_threads = std::max(2 * problem.count, chunks / kKeptInFlight<A>);
     int threads = kMinSelectThreads;
     while (threads < std::min(wanted_threads, kMaxSelectThreads)) threads *= 2;
-    const Params<A> params{problem,
-                           context.scratch<Peak<A>>(maps.size[0] * 2 * chunks),
-                           strips,
-                           chunks,
-                           bands,
-                           Divisor(maps.size[1]),
-                           Divisor(maps.size[3]),
-                           Divisor(bands),
-                           Divisor(count_pixels(maps))};
-    launch(context, scan_chunks<T>, ceil_div(chunks, kScanWarps), maps.size[0], kScanThreads, 0,
-           params);
+    Params<A> params{problem,
+                     context.scratch<Peak<A>>(maps.size[0] * 2 * chunks),
+                     strips,
+                     chunks,
+                     bands,
+                     Divisor(maps.size[1]),
+                     Divisor(maps.size[3]),
+                     Divisor(bands),
+                     Divisor(count_pixels(maps))};
     const size_t shared_bytes = sizeof(Crowded<A>) + Shortlist<A>::shared_bytes(threads);
-    launch(context, select_peaks<T>, maps.size[0], ceil_div(maps.size[0], kMaxGridX), threads,
-           shared_bytes, params);
+    for (; params.first_image < maps.size[0]; params.first_image += kMaxGridY) {
+      const int64_t images = std::min(maps.size[0] - params.first_image, kMaxGridY);
+      launch(context, scan_chunks<T>, ceil_div(chunks, kScanWarps), images, kScanThreads, 0,
+             params);
+      launch(context, select_peaks<T>, images, 1, threads, shared_bytes, params);
+    }
   });
 }
 

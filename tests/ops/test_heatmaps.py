@@ -148,6 +148,12 @@ def test_peaks_keep_the_sign_of_a_zero(backend, dtype):
     assert_same(scores.cpu().signbit(), maps.flatten(1).signbit())
 
 
+@pytest.mark.backends("cpu", "cuda")
+def test_peaks_of_more_images_than_a_grid_has_rows(backend):
+    maps = torch.rand(2**16 + 1, 1, 1, 2)
+    assert_same(pyops.heatmap_peaks(backend(maps), 1)[1].cpu(), maps.amax((2, 3)))
+
+
 MAPS = torch.zeros(1, 2, 4, 4)
 
 
