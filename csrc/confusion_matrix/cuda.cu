@@ -77,12 +77,10 @@ __device__ __forceinline__ void pick_classes(const Logits& logits, const Pixels&
   using A = typename Pixels::A;
   Best<A, int> best[kPixels];
   for_pixels([&](int i) { best[i] = {-kInfinity<A>, 0}; });
-  for_each_group({0, logits.classes()}, [&](int first, auto count) {
-    GroupValues<A> values;
-    pixels.load(logits.values, first, count, values);
-    for_classes(count,
-                [&](int j) { for_pixels([&](int i) { best[i].offer(values[j][i], first + j); }); });
-  });
+  pixels.read_logits(logits.values, {0, logits.classes()},
+                     [&](int i, int first, auto count, auto logit) {
+                       for_classes(count, [&](int j) { best[i].offer(logit(j), first + j); });
+                     });
   unrolled<kPixels>(pixels.count, [&](int i) { f(i, best[i].index); });
 }
 
@@ -92,27 +90,26 @@ struct ArgmaxParams {
 };
 
 template <class Pixels>
-__global__ void __launch_bounds__(kSweepThreads, 3)
+__global__ void __launch_bounds__(kSweepThreads, Pixels::kBlocksPerSm)
     write_classes(const __grid_constant__ ArgmaxParams params) {
   Pixels::for_each(params.logits, [&](const Pixels& pixels) {
     pick_classes(params.logits, pixels, [&](int i, int picked) {
-      params.classes[params.logits.flat(pixels.n, pixels.y(i), pixels.x(i))] = picked;
+      params.classes[pixels.flat(params.logits, i)] = picked;
     });
   });
 }
 
 template <class Pixels>
-__global__ void __launch_bounds__(kSweepThreads, sizeof(typename Pixels::A) == 8 ? 2 : 4)
+__global__ void __launch_bounds__(kSweepThreads, Pixels::kBlocksPerSm)
     count_logits(const __grid_constant__ Params params) {
   const Logits& logits = params.problem.logits;
   Counter counter(params);
   Pixels::for_each(logits, [&](const Pixels& pixels) {
-    int truth[kPixels];
-    unrolled<kPixels>(pixels.count, [&](int i) {
-      truth[i] = params.problem.target.read(pixels.n, pixels.y(i), pixels.x(i));
-    });
+    const Labels& target = params.problem.target;
+    int64_t truth[kPixels] = {};
+    pixels.read_integers(target.values, truth);
     pick_classes(logits, pixels, [&](int i, int picked) {
-      counter.add(truth[i], picked, logits.flat(pixels.n, pixels.y(i), pixels.x(i)));
+      counter.add(target.classify(truth[i]), picked, pixels.flat(logits, i));
     });
   });
   counter.finish();
@@ -164,7 +161,7 @@ __global__ void __launch_bounds__(kLabelThreads, 2)
 void argmax(const Logits& logits, int64_t* classes, Context& context) {
   dispatch_pixels(logits, [&]<class Pixels>() {
     launch(context, write_classes<Pixels>, Pixels::tasks(logits), 1, kSweepThreads,
-           Pixels::shared_bytes(logits.values), ArgmaxParams{logits, classes});
+           Pixels::kSharedBytes, ArgmaxParams{logits, classes});
   });
 }
 
@@ -182,7 +179,7 @@ void count(const Problem& problem, Context& context) {
   }
   dispatch_pixels(problem.logits, [&]<class Pixels>() {
     start(count_logits<Pixels>, Pixels::tasks(problem.logits), kSweepThreads,
-          Pixels::shared_bytes(problem.logits.values));
+          Pixels::kSharedBytes);
   });
 }
 

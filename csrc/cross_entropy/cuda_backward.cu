@@ -1,5 +1,6 @@
-// The loss's gradient on CUDA, without atomics. With forward's statistics each logit needs no
-// other.
+// The gradient of logits that are not resized. With forward's statistics each logit needs no other.
+// Blocks take their tasks from the last to the first, since what forward read last may still be in
+// the second-level cache.
 #include "cross_entropy/cuda_pixels.cuh"
 
 namespace pyops::cross_entropy {
@@ -7,209 +8,138 @@ namespace {
 
 using namespace cuda;
 
-template <class T>
-__global__ void __launch_bounds__(kSweepThreads, sizeof(T) == 8 ? 2 : 3)
-    write_flat(const __grid_constant__ Problem problem) {
-  using A = Acc<T>;
-  const Weighting<A> options(problem);
-  const Scaling<A> scaling(*problem.totals);
-  FlatPixels<T>::for_each(problem.logits, [&](const FlatPixels<T>& pixels) {
-    Gradient<A> gradients[kPixels] = {};
-    for_pixels([&](int i) {
-      if (i >= pixels.count) return;
-      gradients[i] = gradient_at(problem, options, scaling, pixels.n, 0, pixels.x(i));
-    });
-    for_each_group({0, problem.logits.classes()}, [&](int first, auto count) {
-      GroupValues<A> values;
-      pixels.load(problem.logits.values, first, count, values);
-      for_classes(count, [&](int j) {
-        for_pixels(
-            [&](int i) { values[j][i] = gradients[i].at(first + j, values[j][i], options); });
-      });
-      pixels.store(problem.gradient, first, count, values);
-    });
-  });
-}
+// With fewer blocks than this, the classes of a planar gradient are shared out as well.
+constexpr int kWantedBlocks = 512;
 
-// For resized logits a block owns a tile of cells in some classes. A thread walks down one column
-// of the pixels that touch the tile, summing in registers. At each row of cells the columns' sums
-// go through shared memory to the cells that they have weight on.
-constexpr int kThreads = 128;
-constexpr int kMaxTileRows = 8, kMaxTileColumns = 64;
-constexpr int kWantedBlocks = 1024;  // With fewer, tiles get fewer rows.
 template <class A>
-constexpr int kTileClasses = 64 / sizeof(A);
-
-struct Params {
+struct PlanesParams {
   Problem problem;
-  int rows, columns, classes;  // Of a tile.
+  Weighting<A> options;
+  int classes;  // Of each row of the grid.
 };
 
-template <class A>
-struct Shared {
-  Sample<A> samples[kThreads];
-  int first_rows[kMaxTileRows + 2], first_columns[kMaxTileColumns + 2];  // From one cell before.
-  A pulled[kTileClasses<A>][kThreads + 1];  // The padding puts the classes on different banks.
-};
-// The tile's sums follow, as [row][column][kTileClasses + 1].
-template <class A>
-constexpr int kCellStride = kTileClasses<A> + 1;
-
-struct Tile {
-  int64_t n;
-  Range rows, columns, classes;
-};
-
-// Piece `index` of those of length `step` that make up `total`.
-__device__ __forceinline__ Range piece(int index, int step, int64_t total) {
-  return {index * step, std::min((index + 1) * step, int(total))};
-}
-
-// Adds what the columns from `begin` on have pulled to one row of the tile's sums.
-template <class A>
-__device__ __forceinline__ void add_columns(const Shared<A>& shared, const Tile& tile, int begin,
-                                            A* sums) {
-  const int j = threadIdx.x % kTileClasses<A>;
-  if (j >= tile.classes.size()) return;
-  for (int i = threadIdx.x / kTileClasses<A>; i < tile.columns.size();
-       i += kThreads / kTileClasses<A>) {
-    const Range own =
-        Range{shared.first_columns[i] - begin, shared.first_columns[i + 2] - begin}.intersect(
-            {0, kThreads});
-    A sum = sums[i * kCellStride<A> + j];
-    for (int x = own.begin; x < own.end; ++x) {
-      sum = add_weighted(sum, shared.samples[x].weight_on(tile.columns.begin + i),
-                         shared.pulled[j][x]);
-    }
-    sums[i * kCellStride<A> + j] = sum;
+// For a gradient in which each class is a plane.
+template <class T, class A = Acc<T>>
+__global__ void __launch_bounds__(kSweepThreads, PlanarPixels<T>::kBlocksPerSm)
+    write_planes(const __grid_constant__ PlanesParams<A> params) {
+  using Pixels = PlanarPixels<T>;
+  const Problem& problem = params.problem;
+  const Logits& logits = problem.logits;
+  const Scaling<A> scaling(*problem.totals);
+  const int begin = blockIdx.y * params.classes;
+  const Range classes{begin, std::min(begin + params.classes, logits.classes())};
+  for (int64_t task = Pixels::tasks(logits) - 1 - blockIdx.x; task >= 0; task -= gridDim.x) {
+    Pixels::for_task(logits, task, [&](const Pixels& pixels) {
+      const GradientInputs<A, kPixels> inputs(problem, pixels);
+      Gradient<A> gradients[kPixels];
+      for_pixels(
+          [&](int i) { gradients[i] = inputs.gradient(i, problem, params.options, scaling); });
+      T* const result = problem.gradient.at<T>(pixels.n) + pixels.x;
+      const int64_t plane = problem.gradient.stride[1];
+      pixels.read_logits(logits.values, classes, [&](int i, int first, auto count, auto logit) {
+        if (i >= pixels.count) return;
+        T* target = result + first * plane;
+        with_class_gradient(gradients[i], {first, first + count}, params.options, [&](auto class_gradient) {
+          for_classes(count, [&](int j) {
+            const A value = class_gradient(j, logit(j));
+            target[i * kWarp] = T(gradients[i].label == kIgnored ? A(0) : value);
+            target += plane;
+          });
+        });
+      });
+    });
   }
 }
 
-// Adds the gradient of up to kThreads columns of pixels, from `begin` on, to the tile's sums.
-template <class T, class A>
-__device__ __forceinline__ void walk_down(const Problem& problem, const Tile& tile, int begin,
-                                          int end, Shared<A>& shared, A* sums) {
-  constexpr int K = kTileClasses<A>;
-  const View& logits = problem.logits.values;
-  const ResizeAxis<A> down = problem.logits.down<A>(), across = problem.logits.across<A>();
-  const Weighting<A> options(problem);
-  const Scaling<A> scaling(*problem.totals);
-  const int x = begin + threadIdx.x, classes = tile.classes.size();
-  const Sample<A> sample = across.sample(std::min(x, end - 1));
-  const int64_t to_right = (across.next(sample.cell) - sample.cell) * logits.stride[3];
+// A channels-last gradient is one run of elements for each image, and a block takes a span of it.
+// The span's pixels go through shared memory to the threads that have their classes.
+constexpr int kSpanThreads = 128, kSpanLoads = 16, kSpan = kSpanThreads * kSpanLoads;
 
-  A upper[K], lower[K] = {}, pulled_upper[K], pulled_lower[K] = {};
-  const auto read_lower = [&](int row) {
-    const T* left = logits.at<T>(tile.n, tile.classes.begin, row, sample.cell);
-    unrolled<K>(classes, [&](int j) {
-      const T* cell = left + j * logits.stride[1];
-      lower[j] = interpolate(A(*cell), A(cell[to_right]), sample.fraction);
-    });
-  };
-  const int top = std::max(tile.rows.begin - 1, 0);
-  read_lower(top);
-  for (int row = top; row < tile.rows.end; ++row) {
-    unrolled<K>(K, [&](int j) {
-      upper[j] = lower[j], pulled_upper[j] = pulled_lower[j], pulled_lower[j] = 0;
-    });
-    read_lower(down.next(row));
-    const int* band = shared.first_rows + (row + 1 - tile.rows.begin);
-    for (int y = band[0]; y < band[1] && x < end; ++y) {
-      const Gradient<A> gradient = gradient_at(problem, options, scaling, tile.n, y, x);
-      const A fraction = down.sample(y).fraction;
-      unrolled<K>(classes, [&](int j) {
-        const A logit = interpolate(upper[j], lower[j], fraction);
-        const A value = gradient.at(tile.classes.begin + j, logit, options);
-        pulled_upper[j] = multiply_add(1 - fraction, value, pulled_upper[j]);
-        pulled_lower[j] = add_weighted(pulled_lower[j], fraction, value);
+template <class A>
+struct SpansParams {
+  Problem problem;
+  Weighting<A> options;
+  Divisor by_classes;
+  int64_t spans;  // Of each image.
+};
+
+template <class T, class A = Acc<T>>
+__global__ void __launch_bounds__(kSpanThreads, sizeof(A) == 8 ? 4 : 8)
+    write_spans(const __grid_constant__ SpansParams<A> params) {
+  const Problem& problem = params.problem;
+  const View& logits = problem.logits.values;
+  const int classes = problem.logits.classes();
+  const bool dense = logits.stride[1] == 1 && logits.stride[3] == classes;
+  Gradient<A>* const gradients = shared_memory<Gradient<A>>();
+  for (int64_t task = logits.size[0] * params.spans - 1 - blockIdx.x; task >= 0;
+       task -= gridDim.x) {
+    const int64_t n = task / params.spans, begin = (task - n * params.spans) * kSpan;
+    const int64_t first_x = begin / classes;
+    const int first_class = int(begin - first_x * classes);
+    const int size = int(std::min<int64_t>(logits.size[3] * classes - begin, int(kSpan)));
+    const int count = ceil_div(size - int(threadIdx.x), kSpanThreads);
+    // The pixel, counted from the span's first, and the class of the thread's element k.
+    const auto place = [&](int k) {
+      return params.by_classes(first_class + threadIdx.x + k * kSpanThreads);
+    };
+
+    T values[kSpanLoads] = {};
+    if (dense) {
+      const T* const source = logits.at<T>(n) + begin + threadIdx.x;
+      unrolled<kSpanLoads>(count, [&](int k) { values[k] = source[k * kSpanThreads]; });
+    } else {
+      unrolled<kSpanLoads>(count, [&](int k) {
+        const auto [x, c] = place(k);
+        values[k] = *logits.at<T>(n, c, 0, first_x + x);
       });
     }
-    if (row < tile.rows.begin) continue;
-    shared.samples[threadIdx.x] = sample;
-    unrolled<K>(classes, [&](int j) { shared.pulled[j][threadIdx.x] = pulled_upper[j]; });
+    const int last_x = params.by_classes(first_class + size - 1).quotient;
+    for (int x = threadIdx.x; x <= last_x; x += kSpanThreads) {
+      const GradientInputs<A, 1> inputs(problem, PixelRun<1>{n, 0, first_x + x});
+      gradients[x] = inputs.gradient(0, problem, params.options, Scaling<A>(*problem.totals));
+    }
     __syncthreads();
-    add_columns(shared, tile, begin,
-                sums + (row - tile.rows.begin) * tile.columns.size() * kCellStride<A>);
-    __syncthreads();
+
+    T* const target = problem.gradient.at<T>(n) + begin + threadIdx.x;
+    const auto write = [&](int own, const Weighting<A>& options) {
+      unrolled<kSpanLoads>(own, [&](int k) {
+        const auto [x, c] = place(k);
+        const Gradient<A> gradient = gradients[x];
+        target[k * kSpanThreads] = T(gradient.at(c, A(values[k]), options));
+      });
+    };
+    // The usual case is straight code, in which the reads of shared memory overlap.
+    if (size == kSpan && params.options.spread == 0) {
+      Weighting<A> unsmoothed = params.options;
+      unsmoothed.spread = 0;
+      write(kSpanLoads, unsmoothed);
+    } else {
+      write(count, params.options);
+    }
+    __syncthreads();  // Before the next span's pixels replace these.
   }
 }
-
-template <class T>
-__global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 2 : 3)
-    write_resized(const __grid_constant__ Params params) {
-  using A = Acc<T>;
-  const Problem& problem = params.problem;
-  const View& result = problem.gradient;
-  Shared<A>& shared = *shared_memory<Shared<A>>();
-  A* const sums = shared_memory<A>(sizeof(Shared<A>));
-  const int stacks = int(ceil_div(result.size[1], params.classes));
-  const int tiles_down = int(ceil_div(result.size[2], params.rows));
-  const int tiles_across = int(ceil_div(result.size[3], params.columns));
-
-  // Classes vary fastest, so that the blocks that read the same pixels run together.
-  for (int64_t task = blockIdx.x; task < result.size[0] * tiles_down * tiles_across * stacks;
-       task += gridDim.x) {
-    const int64_t place = task / stacks, line = place / tiles_across, n = line / tiles_down;
-    const Tile tile{n, piece(int(line - n * tiles_down), params.rows, result.size[2]),
-                    piece(int(place - line * tiles_across), params.columns, result.size[3]),
-                    piece(int(task - place * stacks), params.classes, result.size[1])};
-    const int t = threadIdx.x, columns = tile.columns.size(), cells = tile.rows.size() * columns;
-    __syncthreads();  // The last tile's sums may still be being read.
-    if (t < columns + 2) {
-      shared.first_columns[t] = problem.logits.across<A>().first_pixel(tile.columns.begin - 1 + t);
-    }
-    if (t < tile.rows.size() + 2) {
-      shared.first_rows[t] = problem.logits.down<A>().first_pixel(tile.rows.begin - 1 + t);
-    }
-    for (int i = t; i < cells * kCellStride<A>; i += kThreads) sums[i] = 0;
-    __syncthreads();
-
-    const int end = shared.first_columns[columns + 1];
-    for (int begin = shared.first_columns[0]; begin < end; begin += kThreads) {
-      walk_down<T>(problem, tile, begin, end, shared, sums);
-    }
-    const int classes = tile.classes.size();
-    for (int i = t; i < cells * classes; i += kThreads) {
-      const bool channels_last = result.stride[1] == 1;
-      const int j = channels_last ? i % classes : i / cells;
-      const int cell = channels_last ? i / classes : i % cells;
-      *result.at<T>(n, tile.classes.begin + j, tile.rows.begin + cell / columns,
-                    tile.columns.begin + cell % columns) = T(sums[cell * kCellStride<A> + j]);
-    }
-  }
-}
-
-// The length of equal pieces of `total`, as few as are no longer than `most`.
-int balanced(int64_t total, int64_t most) { return int(ceil_div(total, ceil_div(total, most))); }
 
 }  // namespace
 
 void backward(const Problem& problem, Context& context) {
-  dispatch_float(problem.gradient.dtype, [&]<class T>() {
-    using Pixels = FlatPixels<T>;
-    const int shared_bytes = std::max(Pixels::shared_bytes(problem.logits.values),
-                                      Pixels::shared_bytes(problem.gradient));
-    launch(context, write_flat<T>, Pixels::tasks(problem.logits), 1, kSweepThreads, shared_bytes,
-           problem);
-  });
-}
-
-void backward_resized(const Problem& problem, Context& context) {
+  const Logits& logits = problem.logits;
+  const int classes = logits.classes();
   dispatch_float(problem.gradient.dtype, [&]<class T>() {
     using A = Acc<T>;
-    const int64_t* size = problem.gradient.size;
-    // A tile's pixels, with those of the cell before it, are one column for each thread.
-    const int64_t columns = kThreads * size[3] / std::max<int64_t>(problem.logits.width, 1) - 1;
-    Params params{problem, kMaxTileRows,
-                  balanced(size[3], std::clamp<int64_t>(columns, 1, kMaxTileColumns)),
-                  balanced(size[1], kTileClasses<A>)};
-    const auto blocks = [&] {
-      return size[0] * ceil_div(size[1], params.classes) * ceil_div(size[2], params.rows) *
-             ceil_div(size[3], params.columns);
-    };
-    while (params.rows > 2 && blocks() < kWantedBlocks) params.rows /= 2;
-    launch(context, write_resized<T>, blocks(), 1, kThreads,
-           sizeof(Shared<A>) + params.rows * params.columns * kCellStride<A> * sizeof(A), params);
+    const Weighting<A> options(problem);
+    if (problem.gradient.stride[1] == 1) {
+      const int64_t spans = ceil_div(logits.width * classes, kSpan);
+      const int most_pixels = kSpan / classes + 2;
+      return launch(context, write_spans<T>, logits.values.size[0] * spans, 1, kSpanThreads,
+                    most_pixels * sizeof(Gradient<A>),
+                    SpansParams<A>{problem, options, Divisor(classes), spans});
+    }
+    const int64_t tasks = PlanarPixels<T>::tasks(logits);
+    const int shares = int(ceil_div<int64_t>(kWantedBlocks, tasks));
+    const int share = ceil_div(classes, shares * kGroup) * kGroup;
+    launch(context, write_planes<T>, tasks, ceil_div(classes, share), kSweepThreads, 0,
+           PlanesParams<A>{problem, options, share});
   });
 }
 

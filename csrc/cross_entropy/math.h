@@ -9,6 +9,31 @@
 
 namespace pyops::cross_entropy {
 
+// exp(x) for x <= 0, or NaN. A GPU's one instruction flushes subnormal results to zero. They are
+// too small to matter in a softmax, and keeping them would take three more instructions.
+template <class V>
+PYOPS_INLINE V softmax_exp(V x) {
+#ifdef __CUDA_ARCH__
+  if constexpr (std::is_same_v<V, float>) {
+    constexpr float kLog2e = 1.4426950408889634f;
+    float power;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * kLog2e));
+    return power;
+  }
+#endif
+  return Math<V>::exp(x);
+}
+
+// Passes over an `x` that is NaN. `largest` never is.
+template <class V>
+PYOPS_INLINE V running_max(V largest, V x) {
+#ifdef __CUDA_ARCH__
+  return std::fmax(largest, x);
+#else
+  return largest < x ? x : largest;
+#endif
+}
+
 // The options, in the type of the arithmetic.
 template <class A>
 struct Weighting {
@@ -56,21 +81,22 @@ struct Softmax {
     weights = 0;
   }
 
-  template <class Count, class Logit>
-  PYOPS_INLINE void add(int first, Count count, Logit logit, V label, const Weighting<A>& options) {
+  // `options` is a Weighting, or has its `spread` and `of`.
+  template <class Count, class Logit, class Options>
+  PYOPS_INLINE void add(int first, Count count, Logit logit, V label, const Options& options) {
     V x[kGroup] = {}, top = largest, own = picked;
     const V offset = label - A(first);
     PYOPS_UNROLL
     for (int j = 0; j < kGroup; ++j) {
       if (j >= count) continue;
       x[j] = logit(j);
-      top = top < x[j] ? x[j] : top;
+      top = running_max(top, x[j]);
       own = offset == A(j) ? x[j] : own;
     }
-    V total = first == 0 ? V{} : sum * Math<V>::exp(largest - top);
+    V total = first == 0 ? V{} : sum * softmax_exp(largest - top);
     PYOPS_UNROLL
     for (int j = 0; j < kGroup; ++j) {
-      if (j < count) total += Math<V>::exp(x[j] - top);
+      if (j < count) total += softmax_exp(x[j] - top);
     }
     if (options.spread != 0) {
       V gap = first == 0 ? V{} : shortfall + weights * (top - largest);
@@ -148,10 +174,16 @@ struct Gradient {
   // For a class in each lane. weight() gives their weights.
   template <class Weight>
   PYOPS_INLINE V at(V c, Weight weight, V logit, const Weighting<A>& options) const {
-    V pull = label == c ? of_target : V{};
-    if (options.spread != 0) pull = Math<V>::multiply_add(weight(), of_weight, pull);
-    const V value = Math<V>::multiply_add(of_exp, Math<V>::exp(logit - largest), -pull);
+    const V value = if_counted(label == c, options.spread != 0, weight, logit);
     return label == kIgnored ? V{} : value;
+  }
+
+  // The same where the pixel is known not to be ignored.
+  template <class Mask, class Weight>
+  PYOPS_INLINE V if_counted(Mask is_target, bool smoothed, Weight weight, V logit) const {
+    V pull = is_target ? of_target : V{};
+    if (smoothed) pull = Math<V>::multiply_add(weight(), of_weight, pull);
+    return Math<V>::multiply_add(of_exp, softmax_exp(logit - largest), -pull);
   }
 };
 

@@ -1,8 +1,11 @@
-// Walking over logits of any layout, resized or not. A thread holds kPixels pixels and loads a
-// group of classes of them all at once, which keeps many loads in flight.
+// Walking over logits of any layout, resized or not. A thread holds kPixels pixels and loads many
+// of their logits at once, which keeps the memory busy.
 //
-// FlatPixels and ResizedPixels have one interface. `for_each` gives each thread of the grid its
-// share, and every thread of a warp takes part in each `load`, whether or not it has pixels.
+// PlanarPixels, StagedPixels and ResizedPixels have one interface:
+// - `for_each(logits, f)` calls f(pixels) for the thread's share of the grid's `tasks`.
+// - `read_logits(map, classes, f)` calls f(i, first, count, logit) for each group of classes of
+//   each pixel i, where logit(j) is that of class first + j. A pixel's groups come in order.
+//   Every thread of a warp must call it, whether or not it has pixels.
 #pragma once
 
 #include "common/cuda/kernel.cuh"
@@ -12,9 +15,6 @@ namespace pyops::cuda {
 
 constexpr int kPixels = 4;
 constexpr int kSweepThreads = 128;
-
-template <class A>
-using GroupValues = A[kGroup][kPixels];
 
 template <class F>
 __device__ __forceinline__ void for_pixels(F f) {
@@ -26,131 +26,232 @@ __device__ __forceinline__ void for_classes(int count, F f) {
   unrolled<kGroup>(count, f);
 }
 
-// Neighbours in one image.
-template <class T>
-struct FlatPixels {
-  using A = Acc<T>;
+// A count of which the compiler knows a bound.
+template <int Bound>
+struct AtMost {
+  int count;
+
+  __device__ __forceinline__ operator int() const { return std::min(count, int(Bound)); }
+};
+
+// `for_each_group`, with shorter code for a short last group: an instruction that is predicated
+// off takes as long to issue as any other.
+template <class F>
+__device__ __forceinline__ void for_groups(Range classes, F f) {
+  for_each_group(classes, [&](int first, auto count) {
+    if constexpr (std::is_same_v<decltype(count), int>) {
+      if (count <= kGroup / 2) return f(first, AtMost<kGroup / 2>{count});
+    }
+    f(first, count);
+  });
+}
+
+// Up to N pixels of one image, from (y, x) on, each `Down` rows and `Across` columns from the last.
+template <int N, int Down = 0, int Across = 0>
+struct PixelRun {
+  static constexpr int kSize = N;
+
+  int64_t n;
+  int y;
+  int64_t x;
+  int count = N;
+
+  __device__ __forceinline__ int64_t flat(const Logits& logits, int i) const {
+    return logits.flat(n, y, x) + i * (Down * logits.width + Across);
+  }
+
+  // These read maps that have one value for each pixel. They leave the rest of `values` alone.
+  template <class Stored, class R>
+  __device__ __forceinline__ void read(const View& map, R (&values)[N]) const {
+    read_from(static_cast<const Stored*>(map.data) + offset(map), map, values);
+  }
+
+  // The branch on the type is taken once, so that the loads are in flight together.
+  __device__ __forceinline__ void read_integers(const View& map, int64_t (&values)[N]) const {
+    const int64_t first = offset(map);
+    const auto read_as = [&](auto zero) {
+      read_from(static_cast<const decltype(zero)*>(map.data) + first, map, values);
+    };
+    if (map.dtype == DType::Int64) return read_as(int64_t());
+    dispatch_integer(map.dtype, read_as);
+  }
+
+ private:
+  __device__ __forceinline__ int64_t offset(const View& map) const {
+    return n * map.stride[0] + y * map.stride[2] + x * map.stride[3];
+  }
+
+  template <class Stored, class R>
+  __device__ __forceinline__ void read_from(const Stored* first, const View& map,
+                                            R (&values)[N]) const {
+    const int64_t step = Down * map.stride[2] + Across * map.stride[3];
+    unrolled<N>(count, [&](int i) { values[i] = R(first[i * step]); });
+  }
+};
+
+// The pixels of logits that are not resized. A warp has kWarpPixels neighbours, and adjacent lanes
+// have adjacent ones, so that accesses coalesce whatever the image's size and alignment.
+template <class Pixels>
+struct FlatPixels : PixelRun<kPixels, 0, kWarp> {
   static constexpr int kWarpPixels = kWarp * kPixels, kBlockPixels = kSweepThreads * kPixels;
-  // Where a warp turns runs of classes into runs of pixels. The padding spreads them over the
-  // banks.
-  using Stage = A[kGroup][kWarpPixels + kPixels];
 
-  int64_t n, first_x;
-  int count;       // Of this thread's pixels.
-  int warp_count;  // Of its warp's.
-
-  static PYOPS_INLINE bool is_staged(const View& map) {
-    return map.stride[1] == 1 && map.stride[3] != 1;
-  }
-  static PYOPS_INLINE int shared_bytes(const View& map) {
-    return is_staged(map) ? kSweepThreads / kWarp * sizeof(Stage) : 0;
-  }
   static PYOPS_INLINE int64_t tasks(const Logits& logits) {
     return logits.values.size[0] * ceil_div(logits.width, kBlockPixels);
   }
 
   template <class F>
+  static __device__ __forceinline__ void for_task(const Logits& logits, int64_t task, F f) {
+    const int64_t per_image = ceil_div(logits.width, kBlockPixels), n = task / per_image;
+    const int64_t x = (task - n * per_image) * kBlockPixels + warp_index() * kWarpPixels;
+    if (x >= logits.width) return;
+    Pixels pixels;
+    pixels.n = n, pixels.y = 0, pixels.x = x + lane_index();
+    pixels.warp_count = int(std::min<int64_t>(logits.width - x, int(kWarpPixels)));
+    pixels.count = ceil_div(pixels.warp_count - lane_index(), kWarp);
+    f(pixels);
+  }
+
+  template <class F>
   static __device__ __forceinline__ void for_each(const Logits& logits, F f) {
-    const int64_t per_image = ceil_div(logits.width, kBlockPixels), end = tasks(logits);
-    for (int64_t task = blockIdx.x; task < end; task += gridDim.x) {
-      const int64_t n = task / per_image;
-      const int64_t x = (task - n * per_image) * kBlockPixels + warp_index() * kWarpPixels;
-      if (x >= logits.width) continue;
-      const int in_warp = int(std::min<int64_t>(logits.width - x, int(kWarpPixels)));
-      const int before = lane_index() * kPixels;
-      f(FlatPixels{n, x + before, std::min(in_warp - before, int(kPixels)), in_warp});
+    for (int64_t task = blockIdx.x, end = tasks(logits); task < end; task += gridDim.x) {
+      for_task(logits, task, f);
     }
   }
 
-  __device__ __forceinline__ int y(int) const { return 0; }
-  __device__ __forceinline__ int64_t x(int i) const { return first_x + i; }
+  int warp_count;  // Of the whole warp's pixels.
+};
 
-  __device__ __forceinline__ void load(const View& map, int first, int classes,
-                                       GroupValues<A>& values) const {
-    if (is_staged(map)) {
-      Stage& stage = shared_memory<Stage>()[warp_index()];
-      __syncwarp();  // Lanes may still be reading the last group.
-      for_staged(map, first, classes, [&](const T* source, A& slot) { slot = A(*source); });
-      __syncwarp();
-      for_classes(classes, [&](int j) {
-        const auto four = load_vector<kPixels>(&stage[j][lane_index() * kPixels]);
-        for_pixels([&](int i) { values[j][i] = four.item[i]; });
-      });
-    } else if (has_vectors(map)) {
-      for_classes(classes, [&](int j) {
-        const auto four = load_vector<kPixels>(map.at<T>(n, first + j, 0, first_x));
-        for_pixels([&](int i) { values[j][i] = A(four.item[i]); });
-      });
-    } else {
-      for_classes(classes, [&](int j) {
-        for_pixels(
-            [&](int i) { values[j][i] = i < count ? A(*map.at<T>(n, first + j, 0, x(i))) : 0; });
-      });
-    }
-  }
+// Reads logits of any strides straight into registers. It is best where each class is a plane.
+template <class T>
+struct PlanarPixels : FlatPixels<PlanarPixels<T>> {
+  using A = Acc<T>;
+  static constexpr int kSharedBytes = 0, kBlocksPerSm = sizeof(A) == 8 ? 2 : 5;
 
-  __device__ __forceinline__ void store(const View& map, int first, int classes,
-                                        const GroupValues<A>& values) const {
-    if (is_staged(map)) {
-      Stage& stage = shared_memory<Stage>()[warp_index()];
-      __syncwarp();
-      for_classes(classes, [&](int j) {
-        *aligned_cast<Vector<A, kPixels>>(&stage[j][lane_index() * kPixels]) = pack<A>(values[j]);
-      });
-      __syncwarp();
-      for_staged(map, first, classes, [&](T* target, const A& slot) { *target = T(slot); });
-    } else if (has_vectors(map)) {
-      for_classes(classes, [&](int j) {
-        store_vector(map.at<T>(n, first + j, 0, first_x), pack<T>(values[j]));
-      });
-    } else {
-      for_classes(classes, [&](int j) {
-        for_pixels([&](int i) {
-          if (i < count) *map.at<T>(n, first + j, 0, x(i)) = T(values[j][i]);
+  template <class F>
+  __device__ __forceinline__ void read_logits(const View& map, Range classes, F f) const {
+    const T* const pixel = map.at<T>(this->n, 0, 0, this->x);
+    const bool dense = map.stride[3] == 1 && this->warp_count == this->kWarpPixels;
+    for_groups(classes, [&](int first, auto count) {
+      T values[kGroup][kPixels] = {};
+      const auto load = [&](int pixels, int64_t step) {
+        const T* plane = pixel + first * map.stride[1];
+        for_classes(count, [&](int j) {
+          unrolled<kPixels>(pixels, [&](int i) { values[j][i] = plane[i * step]; });
+          plane += map.stride[1];
         });
-      });
-    }
+      };
+      // With a constant step, one address serves all of a class's loads.
+      dense ? load(kPixels, kWarp) : load(this->count, kWarp * map.stride[3]);
+      for_pixels([&](int i) { f(i, first, count, [&](int j) { return A(values[j][i]); }); });
+    });
+  }
+};
+
+// For logits whose classes are adjacent. A warp loads a square of pixels and classes with a class
+// in each lane, and turns it in shared memory.
+template <class T>
+struct StagedPixels : FlatPixels<StagedPixels<T>> {
+  using A = Acc<T>;
+  using Stage = A[kWarp][kWarp + 16 / sizeof(A)];  // The padding spreads the pixels over the banks.
+  static constexpr int kSharedBytes = kSweepThreads / kWarp * sizeof(Stage);
+  static constexpr int kBlocksPerSm = sizeof(A) == 8 ? 2 : 5;
+
+  // Pixels of up to one 32-byte sector are close enough together to be read directly.
+  static bool suits(const View& map) {
+    return map.stride[1] == 1 && map.size[1] * sizeof(T) > 32 &&
+           map.stride[3] <= std::numeric_limits<int>::max();
+  }
+
+  template <class F>
+  __device__ __forceinline__ void read_logits(const View& map, Range classes, F f) const {
+    Stage& stage = shared_memory<Stage>()[warp_index()];
+    const int lane = lane_index(), pitch = int(map.stride[3]);
+    for_pixels([&](int i) {
+      const int rows = this->warp_count - i * kWarp;
+      if (rows <= 0) return;
+      const T* const corner = map.at<T>(this->n, 0, 0, this->x - lane + i * kWarp);
+      for (int begin = classes.begin; begin < classes.end; begin += kWarp) {
+        __syncwarp();  // Lanes may still be reading the last square.
+        if (begin + lane < classes.end) fill_column(stage, corner + (begin + lane), pitch, rows);
+        __syncwarp();
+        for_groups({begin, std::min(begin + kWarp, classes.end)}, [&](int first, auto count) {
+          const auto group = load_vector<kGroup>(&stage[lane][first - begin]);
+          f(i, first, count, [&](int j) { return group.item[j]; });
+        });
+      }
+    });
   }
 
  private:
-  __device__ __forceinline__ bool has_vectors(const View& map) const {
-    const uintptr_t address = reinterpret_cast<uintptr_t>(map.at<T>(n)) | map.stride[1] * sizeof(T);
-    return count == kPixels && map.stride[3] == 1 && address % alignof(Vector<T, kPixels>) == 0;
+  static __device__ __forceinline__ void fill_column(Stage& stage, const T* source, int pitch,
+                                                     int rows) {
+    const int lane = lane_index();
+    if (rows < kWarp) {
+#pragma unroll 4
+      for (int row = 0; row < rows; ++row) stage[row][lane] = A(source[int64_t(row) * pitch]);
+      return;
+    }
+    T column[kWarp];
+    unrolled<kWarp>(kWarp, [&](int row) { column[row] = source[int64_t(row) * pitch]; });
+    unrolled<kWarp>(kWarp, [&](int row) { stage[row][lane] = A(column[row]); });
+  }
+};
+
+// `axis.first_pixel(cell)`, in a step or two from an estimate.
+template <class A>
+__device__ __forceinline__ int first_pixel_of(const ResizeAxis<A>& axis, int cell) {
+  if (cell <= 0 || cell >= axis.cells) return cell <= 0 ? 0 : axis.pixels;
+  int pixel = clamp_to_int(std::ceil((cell + axis.half) / axis.scale - axis.half), 0, axis.pixels);
+  while (pixel > 0 && axis.sample(pixel - 1).cell >= cell) --pixel;
+  while (pixel < axis.pixels && axis.sample(pixel).cell < cell) ++pixel;
+  return pixel;
+}
+
+// `interpolate`, with the same bits, as one multiplication and one predicated multiply-add.
+template <class A>
+__device__ __forceinline__ A lerp(A first, A second, A fraction) {
+  return add_weighted((1 - fraction) * first, fraction, second);
+}
+
+// One column of pixels in rows of logits, resized across.
+template <class T>
+struct ResizedColumn {
+  using A = Acc<T>;
+
+  Sample<A> sample;
+  int64_t to_right;  // The offset from the left cell to the right one.
+
+  __device__ __forceinline__ ResizedColumn(const Logits& logits, int x) {
+    const ResizeAxis<A> across = logits.across<A>();
+    sample = across.sample(x);
+    to_right = (across.next(sample.cell) - sample.cell) * logits.values.stride[3];
   }
 
-  template <class U>
-  static __device__ __forceinline__ Vector<U, kPixels> pack(const A (&values)[kPixels]) {
-    Vector<U, kPixels> vector;
-    for_pixels([&](int i) { vector.item[i] = U(values[i]); });
-    return vector;
-  }
-
-  // Calls f(element, its slot in the stage) over the warp's pixels, with classes on adjacent lanes.
-  template <class F>
-  __device__ __forceinline__ void for_staged(const View& map, int first, int classes, F f) const {
-    constexpr int kStep = kWarp / kGroup;
-    const int j = lane_index() % kGroup, pixel = lane_index() / kGroup;
-    if (j >= classes) return;
-    T* const element = map.at<T>(n, first + j, 0, first_x - lane_index() * kPixels);
-    A* const slots = shared_memory<Stage>()[warp_index()][j];
-#pragma unroll 8
-    for (int i = pixel; i < warp_count; i += kStep) f(element + i * map.stride[3], slots[i]);
+  // Reads `count` classes from `first` on in one row, with all their loads in flight together.
+  template <int N>
+  __device__ __forceinline__ void read(const View& map, int64_t n, int first, int count, int row,
+                                       A (&values)[N]) const {
+    T left[N] = {}, right[N] = {};
+    const T* cell = map.at<T>(n, first, row, sample.cell);
+    unrolled<N>(count, [&](int j) {
+      left[j] = *cell, right[j] = cell[to_right];
+      cell += map.stride[1];
+    });
+    unrolled<N>(N, [&](int j) { values[j] = lerp(A(left[j]), A(right[j]), sample.fraction); });
   }
 };
 
 // Rows of one column that lie between the same two rows of logits, so that a class costs four loads
 // for them all. Neighbouring threads read the same cells, which the first-level cache serves.
 template <class T>
-struct ResizedPixels {
+struct ResizedPixels : PixelRun<kPixels, 1, 0> {
   using A = Acc<T>;
+  static constexpr int kSharedBytes = 0, kBlocksPerSm = sizeof(A) == 8 ? 2 : 4;
 
-  int64_t n;
-  int first_y, column, count;
-  const T* corner;             // The upper left cell, in class 0.
-  int64_t to_right, to_lower;  // Offsets to the other cells.
-  A across, down[kPixels];     // Fractions.
+  ResizedColumn<T> column;
+  int upper_row, lower_row;
+  A fractions[kPixels];
 
-  static PYOPS_INLINE int shared_bytes(const View&) { return 0; }
   static PYOPS_INLINE int parts(const Logits& logits) {  // Tasks for each band.
     return int(ceil_div(logits.height, logits.values.size[2] * kPixels));
   }
@@ -161,39 +262,32 @@ struct ResizedPixels {
 
   template <class F>
   static __device__ __forceinline__ void for_each(const Logits& logits, F f) {
-    const View& map = logits.values;
-    const ResizeAxis<A> rows = logits.down<A>(), columns = logits.across<A>();
-    const int strips = ceil_div(columns.pixels, kSweepThreads), splits = parts(logits);
+    const ResizeAxis<A> rows = logits.down<A>();
+    const int strips = ceil_div(int(logits.width), kSweepThreads), splits = parts(logits);
     for (int64_t task = blockIdx.x, end = tasks(logits); task < end; task += gridDim.x) {
       const int64_t line = task / strips, n = line / (rows.cells * splits);
       const int part = int(line - n * rows.cells * splits), cell = part / splits;
-      const int column = int(task - line * strips) * kSweepThreads + threadIdx.x;
-      if (column >= columns.pixels) continue;
-      const Sample<A> sample = columns.sample(column);
-      ResizedPixels pixels;
-      pixels.n = n, pixels.column = column, pixels.across = sample.fraction;
-      pixels.corner = map.at<T>(n, 0, cell, sample.cell);
-      pixels.to_right = (columns.next(sample.cell) - sample.cell) * map.stride[3];
-      pixels.to_lower = (rows.next(cell) - cell) * map.stride[2];
-      const Range band = rows.band(cell);
+      const int x = int(task - line * strips) * kSweepThreads + threadIdx.x;
+      if (x >= logits.width) continue;
+      ResizedPixels pixels{{n, 0, x}, {logits, x}, cell, rows.next(cell), {}};
+      const Range band{first_pixel_of(rows, cell), first_pixel_of(rows, cell + 1)};
       for (int y = band.begin + part % splits * kPixels; y < band.end; y += splits * kPixels) {
-        pixels.first_y = y, pixels.count = std::min(band.end - y, int(kPixels));
-        for_pixels([&](int i) { pixels.down[i] = rows.sample(y + i).fraction; });
+        pixels.y = y, pixels.count = std::min(band.end - y, int(kPixels));
+        for_pixels([&](int i) { pixels.fractions[i] = rows.sample(y + i).fraction; });
         f(pixels);
       }
     }
   }
 
-  __device__ __forceinline__ int y(int i) const { return first_y + i; }
-  __device__ __forceinline__ int x(int) const { return column; }
-
-  __device__ __forceinline__ void load(const View& map, int first, int classes,
-                                       GroupValues<A>& values) const {
-    for_classes(classes, [&](int j) {
-      const T *upper = corner + (first + j) * map.stride[1], *lower = upper + to_lower;
-      const A top = interpolate(A(*upper), A(upper[to_right]), across);
-      const A bottom = interpolate(A(*lower), A(lower[to_right]), across);
-      for_pixels([&](int i) { values[j][i] = interpolate(top, bottom, down[i]); });
+  template <class F>
+  __device__ __forceinline__ void read_logits(const View& map, Range classes, F f) const {
+    for_groups(classes, [&](int first, auto group_size) {
+      A upper[kGroup], lower[kGroup];
+      column.read(map, n, first, group_size, upper_row, upper);
+      column.read(map, n, first, group_size, lower_row, lower);
+      unrolled<kPixels>(count, [&](int i) {
+        f(i, first, group_size, [&](int j) { return lerp(upper[j], lower[j], fractions[i]); });
+      });
     });
   }
 };
@@ -210,7 +304,8 @@ template <class F>
 void dispatch_pixels(const Logits& logits, F&& f) {
   dispatch_float(logits.values.dtype, [&]<class T>() {
     if (logits.resized) return f.template operator()<ResizedPixels<T>>();
-    f.template operator()<FlatPixels<T>>();
+    if (StagedPixels<T>::suits(logits.values)) return f.template operator()<StagedPixels<T>>();
+    f.template operator()<PlanarPixels<T>>();
   });
 }
 

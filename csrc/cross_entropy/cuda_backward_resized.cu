@@ -1,0 +1,233 @@
+// The gradient of resized logits, without atomics. A block owns a tile of cells in a few classes.
+// A thread walks down one column of the pixels that touch the tile, summing in registers. At each
+// row of cells the columns' sums go through shared memory to the cells that they have weight on.
+#include "cross_entropy/cuda_pixels.cuh"
+
+namespace pyops::cross_entropy {
+namespace {
+
+using namespace cuda;
+
+constexpr int kThreads = 128;
+constexpr int kMaxTileRows = 8, kMaxTileColumns = 64;
+constexpr int kWantedBlocks = 1024;  // With fewer, tiles get fewer rows.
+
+// Classes go in fours: one access to shared memory moves a quad, and one branch skips it.
+constexpr int kQuad = 4;
+template <class A>
+using Quad = Vector<A, kQuad>;
+template <class A>
+constexpr int kTileQuads = sizeof(A) == 8 ? 1 : 3;
+template <class A>
+constexpr int kTileClasses = kTileQuads<A> * kQuad;
+
+template <class A>
+struct Params {
+  Problem problem;
+  Weighting<A> options;
+  int rows, columns;  // Of a tile.
+};
+
+// Where a thread's sums lie. The gaps spread the columns of neighbouring cells over the banks.
+PYOPS_INLINE constexpr int slot_of(unsigned column) { return column + column / 8; }
+
+template <class A>
+struct Shared {
+  // Rows of cells use the two halves in turn, so that one barrier for each row is enough.
+  Quad<A> column_sums[2][kTileQuads<A>][slot_of(kThreads)];
+  A fractions[slot_of(kThreads)];
+  int first_rows[kMaxTileRows + 2], first_columns[kMaxTileColumns + 2];  // From one cell before.
+};
+// A Quad for each row, quad and column of the tile follows. It carries the cells' sums from one
+// pass to the next, where the tile has more columns of pixels than the block has threads.
+
+struct Tile {
+  int64_t n;
+  Range rows, columns, classes;
+};
+
+// The columns of pixels that the block's threads have at one time.
+struct Pass {
+  Range columns;
+  bool is_first, is_last;
+};
+
+// Piece `index` of those of length `step` that make up `total`.
+__device__ __forceinline__ Range piece(int index, int step, int64_t total) {
+  return {index * step, std::min((index + 1) * step, int(total))};
+}
+
+// Adds up the columns' sums for one row of the tile's cells, and after the last pass writes them.
+// A warp takes a quad, and a lane takes a cell.
+template <class T, class A>
+__device__ __forceinline__ void add_across(const View& result, const Tile& tile, const Pass& pass,
+                                           int row, const Shared<A>& shared) {
+  const int quad = warp_index(), classes = tile.classes.size() - quad * kQuad;
+  if (classes <= 0) return;
+  const Quad<A>* const column_sums = shared.column_sums[row % 2][quad];
+  Quad<A>* const carried = shared_memory<Quad<A>>(sizeof(Shared<A>)) +
+                           ((row - tile.rows.begin) * kTileQuads<A> + quad) * tile.columns.size();
+  for (int i = lane_index(); i < tile.columns.size(); i += kWarp) {
+    const auto first_thread = [&](int cell) {
+      return std::clamp(shared.first_columns[cell] - pass.columns.begin, 0, int(kThreads));
+    };
+    // The pixels before `middle` have this cell on their right, and the others on their left.
+    const int middle = first_thread(i + 1), end = first_thread(i + 2);
+    Quad<A> sum = pass.is_first ? Quad<A>{} : carried[i];
+#pragma unroll 2
+    for (int t = first_thread(i); t < end; ++t) {
+      const A fraction = shared.fractions[slot_of(t)];
+      const A weight = t < middle ? fraction : 1 - fraction;
+      const Quad<A> column = column_sums[slot_of(t)];
+      unrolled<kQuad>(
+          kQuad, [&](int j) { sum.item[j] = add_weighted(sum.item[j], weight, column.item[j]); });
+    }
+    if (!pass.is_last) {
+      carried[i] = sum;
+      continue;
+    }
+    T* const cell =
+        result.at<T>(tile.n, tile.classes.begin + quad * kQuad, row, tile.columns.begin + i);
+    unrolled<kQuad>(classes, [&](int j) { cell[j * result.stride[1]] = T(sum.item[j]); });
+  }
+}
+
+// What a thread holds of the band of pixels between two rows of cells.
+template <class A>
+struct Band {
+  static constexpr int kClasses = kTileClasses<A>;
+
+  A upper[kClasses], lower[kClasses] = {};            // The logits, resized across.
+  A upper_sums[kClasses], lower_sums[kClasses] = {};  // Their gradients so far.
+
+  __device__ __forceinline__ void step_down() {
+    unrolled<kClasses>(kClasses, [&](int j) {
+      upper[j] = lower[j], upper_sums[j] = lower_sums[j], lower_sums[j] = 0;
+    });
+  }
+
+  __device__ __forceinline__ void add_pixel(const Gradient<A>& gradient, A fraction, Range classes,
+                                            const Weighting<A>& options) {
+    if (gradient.label == kIgnored) return;
+    with_class_gradient(gradient, classes, options, [&](auto class_gradient) {
+      unrolled<kTileQuads<A>>(ceil_div(classes.size(), kQuad), [&](int quad) {
+        unrolled<kQuad>(kQuad, [&](int k) {
+          const int j = quad * kQuad + k;
+          const A value = class_gradient(j, cuda::lerp(upper[j], lower[j], fraction));
+          upper_sums[j] = multiply_add(1 - fraction, value, upper_sums[j]);
+          lower_sums[j] = add_weighted(lower_sums[j], fraction, value);
+        });
+      });
+    });
+  }
+};
+
+template <class T, class A>
+__device__ __forceinline__ void walk_down(const Params<A>& params, const Tile& tile,
+                                          const Pass& pass, Shared<A>& shared) {
+  const Problem& problem = params.problem;
+  const Logits& logits = problem.logits;
+  const ResizeAxis<A> down = logits.down<A>();
+  const Scaling<A> scaling(*problem.totals);
+  const int x = pass.columns.begin + threadIdx.x, slot = slot_of(threadIdx.x);
+  const bool has_column = x < pass.columns.end;
+  const int end_y = has_column ? shared.first_rows[tile.rows.size() + 1] : 0;
+  const ResizedColumn<T> column(logits, has_column ? x : 0);
+  shared.fractions[slot] = column.sample.fraction;
+
+  Band<A> band;
+  const auto read_lower = [&](int row) {
+    column.read(logits.values, tile.n, tile.classes.begin, tile.classes.size(), row, band.lower);
+  };
+  // Each pixel's loads are in flight while the pixel above it is worked on.
+  const auto start_loads = [&](int y) {
+    return GradientInputs<A, 1>(problem, PixelRun<1>{tile.n, y, x, y < end_y ? 1 : 0});
+  };
+  const int top = std::max(tile.rows.begin - 1, 0);
+  int y = shared.first_rows[0];
+  GradientInputs<A, 1> inputs = start_loads(y);
+  read_lower(top);
+  for (int row = top; row < tile.rows.end; ++row) {
+    band.step_down();
+    read_lower(down.next(row));
+    const int band_end = std::min(shared.first_rows[row + 2 - tile.rows.begin], end_y);
+#pragma unroll 1
+    for (; y < band_end; ++y) {
+      const Gradient<A> gradient = inputs.gradient(0, problem, params.options, scaling);
+      inputs = start_loads(y + 1);
+      band.add_pixel(gradient, down.sample(y).fraction, tile.classes, params.options);
+    }
+    if (row < tile.rows.begin) continue;
+    unrolled<kTileQuads<A>>(kTileQuads<A>, [&](int quad) {
+      Quad<A> sums;
+      unrolled<kQuad>(kQuad, [&](int k) { sums.item[k] = band.upper_sums[quad * kQuad + k]; });
+      shared.column_sums[row % 2][quad][slot] = sums;
+    });
+    __syncthreads();
+    add_across<T>(problem.gradient, tile, pass, row, shared);
+  }
+}
+
+template <class T, class A = Acc<T>>
+__global__ void __launch_bounds__(kThreads, sizeof(A) == 8 ? 3 : 4)
+    write_resized(const __grid_constant__ Params<A> params) {
+  const Logits& logits = params.problem.logits;
+  const int64_t* const size = logits.values.size;
+  Shared<A>& shared = *shared_memory<Shared<A>>();
+  const int stacks = ceil_div(logits.classes(), kTileClasses<A>);
+  const int tiles_down = ceil_div(int(size[2]), params.rows);
+  const int tiles_across = ceil_div(int(size[3]), params.columns);
+
+  // Classes vary fastest, so that the blocks that read the same pixels run together.
+  for (int64_t task = blockIdx.x; task < size[0] * tiles_down * tiles_across * stacks;
+       task += gridDim.x) {
+    const int64_t place = task / stacks, line = place / tiles_across, n = line / tiles_down;
+    const Tile tile{n, piece(int(line - n * tiles_down), params.rows, size[2]),
+                    piece(int(place - line * tiles_across), params.columns, size[3]),
+                    piece(int(task - place * stacks), kTileClasses<A>, size[1])};
+    const int t = threadIdx.x;
+    if (t < tile.columns.size() + 2) {
+      shared.first_columns[t] = first_pixel_of(logits.across<A>(), tile.columns.begin - 1 + t);
+    }
+    if (t < tile.rows.size() + 2) {
+      shared.first_rows[t] = first_pixel_of(logits.down<A>(), tile.rows.begin - 1 + t);
+    }
+    __syncthreads();
+
+    // A tile that no pixel touches takes one pass too, which writes its zeros.
+    const Range columns{shared.first_columns[0], shared.first_columns[tile.columns.size() + 1]};
+    int begin = columns.begin;
+    do {
+      const int end = std::min(begin + kThreads, columns.end);
+      walk_down<T>(params, tile, {{begin, end}, begin == columns.begin, end == columns.end}, shared);
+      __syncthreads();  // Before shared memory is used again.
+      begin = end;
+    } while (begin < columns.end);
+  }
+}
+
+// The length of equal pieces of `total`, as few as are no longer than `most`.
+int balanced(int64_t total, int64_t most) { return int(ceil_div(total, ceil_div(total, most))); }
+
+}  // namespace
+
+void backward_resized(const Problem& problem, Context& context) {
+  dispatch_float(problem.gradient.dtype, [&]<class T>() {
+    using A = Acc<T>;
+    const int64_t* size = problem.gradient.size;
+    // A tile's pixels, with those of the cell before it, are one column for each thread.
+    const A columns = kThreads * problem.logits.across<A>().scale - 1;
+    Params<A> params{problem, Weighting<A>(problem), kMaxTileRows,
+                     balanced(size[3], clamp_to_int(columns, 1, kMaxTileColumns))};
+    const auto blocks = [&] {
+      return size[0] * ceil_div(size[1], kTileClasses<A>) * ceil_div(size[2], params.rows) *
+             ceil_div(size[3], params.columns);
+    };
+    while (params.rows > 2 && blocks() < kWantedBlocks) params.rows /= 2;
+    const int carried = params.rows * kTileQuads<A> * params.columns;
+    launch(context, write_resized<T>, blocks(), 1, kThreads,
+           sizeof(Shared<A>) + carried * sizeof(Quad<A>), params);
+  });
+}
+
+}  // namespace pyops::cross_entropy
