@@ -77,7 +77,7 @@ __device__ __forceinline__ void pick_classes(const Logits& logits, const Pixels&
   using A = typename Pixels::A;
   Best<A, int> best[kPixels];
   for_pixels([&](int i) { best[i] = {-kInfinity<A>, 0}; });
-  pixels.read_logits(logits.values, {0, logits.classes()},
+  pixels.read_logits(logits.values,
                      [&](int i, int first, auto count, auto logit) {
                        for_classes(count, [&](int j) { best[i].offer(logit(j), first + j); });
                      });
@@ -94,7 +94,7 @@ __global__ void __launch_bounds__(kSweepThreads, Pixels::kBlocksPerSm)
     write_classes(const __grid_constant__ ArgmaxParams params) {
   Pixels::for_each(params.logits, [&](const Pixels& pixels) {
     pick_classes(params.logits, pixels, [&](int i, int picked) {
-      params.classes[pixels.flat(params.logits, i)] = picked;
+      params.classes[pixels.flat(params.logits)[i]] = picked;
     });
   });
 }
@@ -107,9 +107,9 @@ __global__ void __launch_bounds__(kSweepThreads, Pixels::kBlocksPerSm)
   Pixels::for_each(logits, [&](const Pixels& pixels) {
     const Labels& target = params.problem.target;
     int64_t truth[kPixels] = {};
-    pixels.read_integers(target.values, truth);
+    pixels.in(target.values).read_integers(target.values, truth);
     pick_classes(logits, pixels, [&](int i, int picked) {
-      counter.add(target.classify(truth[i]), picked, pixels.flat(logits, i));
+      counter.add(target.classify(truth[i]), picked, pixels.flat(logits)[i]);
     });
   });
   counter.finish();

@@ -13,8 +13,7 @@ constexpr int kWantedBlocks = 512;
 
 template <class A>
 struct PlanesParams {
-  Problem problem;
-  Weighting<A> options;
+  DeviceProblem<A> problem;
   int classes;  // Of each row of the grid.
 };
 
@@ -23,28 +22,30 @@ template <class T, class A = Acc<T>>
 __global__ void __launch_bounds__(kSweepThreads, PlanarPixels<T>::kBlocksPerSm)
     write_planes(const __grid_constant__ PlanesParams<A> params) {
   using Pixels = PlanarPixels<T>;
-  const Problem& problem = params.problem;
+  const DeviceProblem<A>& problem = params.problem;
   const Logits& logits = problem.logits;
-  const Scaling<A> scaling(*problem.totals);
+  const View& result = problem.gradient;
   const int begin = blockIdx.y * params.classes;
   const Range classes{begin, std::min(begin + params.classes, logits.classes())};
   for (int64_t task = Pixels::tasks(logits) - 1 - blockIdx.x; task >= 0; task -= gridDim.x) {
     Pixels::for_task(logits, task, [&](const Pixels& pixels) {
-      const GradientInputs<A, kPixels> inputs(problem, pixels);
+      GradientInputs<A, kPixels> inputs;
+      inputs.load(problem, PixelPlaces(problem, pixels));
+      const Scaling<A> scaling(*problem.totals);
       Gradient<A> gradients[kPixels];
-      for_pixels(
-          [&](int i) { gradients[i] = inputs.gradient(i, problem, params.options, scaling); });
-      T* const result = problem.gradient.at<T>(pixels.n) + pixels.x;
-      const int64_t plane = problem.gradient.stride[1];
-      pixels.read_logits(logits.values, classes, [&](int i, int first, auto count, auto logit) {
-        if (i >= pixels.count) return;
-        T* target = result + first * plane;
-        with_class_gradient(gradients[i], {first, first + count}, params.options, [&](auto class_gradient) {
-          for_classes(count, [&](int j) {
-            const A value = class_gradient(j, logit(j));
-            target[i * kWarp] = T(gradients[i].label == kIgnored ? A(0) : value);
-            target += plane;
+      for_pixels([&](int i) { gradients[i] = inputs.gradient(i, problem, scaling); });
+      T* plane = result.at<T>(pixels.n, begin) + pixels.x;
+      for_groups(classes, [&](int first, auto count) {
+        T values[count][kPixels];
+        pixels.load(logits.values, first, values);
+        for_classes(count, [&](int j) {
+          for_pixels([&](int i) {
+            values[j][i] = T(gradients[i].at(first + j, A(values[j][i]), problem.options));
           });
+        });
+        for_classes(count, [&](int j) {
+          Elements{0, kWarp, pixels.count}.write(plane, values[j]);
+          plane += result.stride[1];
         });
       });
     });
@@ -57,8 +58,7 @@ constexpr int kSpanThreads = 128, kSpanLoads = 16, kSpan = kSpanThreads * kSpanL
 
 template <class A>
 struct SpansParams {
-  Problem problem;
-  Weighting<A> options;
+  DeviceProblem<A> problem;
   Divisor by_classes;
   int64_t spans;  // Of each image.
 };
@@ -66,8 +66,8 @@ struct SpansParams {
 template <class T, class A = Acc<T>>
 __global__ void __launch_bounds__(kSpanThreads, sizeof(A) == 8 ? 4 : 8)
     write_spans(const __grid_constant__ SpansParams<A> params) {
-  const Problem& problem = params.problem;
-  const View& logits = problem.logits.values;
+  const DeviceProblem<A>& problem = params.problem;
+  const View &logits = problem.logits.values, &result = problem.gradient;
   const int classes = problem.logits.classes();
   const bool dense = logits.stride[1] == 1 && logits.stride[3] == classes;
   Gradient<A>* const gradients = shared_memory<Gradient<A>>();
@@ -95,12 +95,13 @@ __global__ void __launch_bounds__(kSpanThreads, sizeof(A) == 8 ? 4 : 8)
     }
     const int last_x = params.by_classes(first_class + size - 1).quotient;
     for (int x = threadIdx.x; x <= last_x; x += kSpanThreads) {
-      const GradientInputs<A, 1> inputs(problem, PixelRun<1>{n, 0, first_x + x});
-      gradients[x] = inputs.gradient(0, problem, params.options, Scaling<A>(*problem.totals));
+      GradientInputs<A, 1> inputs;
+      inputs.load(problem, PixelPlaces(problem, PixelRun<0, 1>{n, 0, first_x + x}));
+      gradients[x] = inputs.gradient(0, problem, Scaling<A>(*problem.totals));
     }
     __syncthreads();
 
-    T* const target = problem.gradient.at<T>(n) + begin + threadIdx.x;
+    T* const target = result.at<T>(n) + begin + threadIdx.x;
     const auto write = [&](int own, const Weighting<A>& options) {
       unrolled<kSpanLoads>(own, [&](int k) {
         const auto [x, c] = place(k);
@@ -109,12 +110,12 @@ __global__ void __launch_bounds__(kSpanThreads, sizeof(A) == 8 ? 4 : 8)
       });
     };
     // The usual case is straight code, in which the reads of shared memory overlap.
-    if (size == kSpan && params.options.spread == 0) {
-      Weighting<A> unsmoothed = params.options;
+    if (size == kSpan && problem.options.spread == 0) {
+      Weighting<A> unsmoothed = problem.options;
       unsmoothed.spread = 0;
       write(kSpanLoads, unsmoothed);
     } else {
-      write(count, params.options);
+      write(count, problem.options);
     }
     __syncthreads();  // Before the next span's pixels replace these.
   }
@@ -127,19 +128,18 @@ void backward(const Problem& problem, Context& context) {
   const int classes = logits.classes();
   dispatch_float(problem.gradient.dtype, [&]<class T>() {
     using A = Acc<T>;
-    const Weighting<A> options(problem);
     if (problem.gradient.stride[1] == 1) {
       const int64_t spans = ceil_div(logits.width * classes, kSpan);
       const int most_pixels = kSpan / classes + 2;
       return launch(context, write_spans<T>, logits.values.size[0] * spans, 1, kSpanThreads,
                     most_pixels * sizeof(Gradient<A>),
-                    SpansParams<A>{problem, options, Divisor(classes), spans});
+                    SpansParams<A>{DeviceProblem<A>(problem), Divisor(classes), spans});
     }
     const int64_t tasks = PlanarPixels<T>::tasks(logits);
     const int shares = int(ceil_div<int64_t>(kWantedBlocks, tasks));
     const int share = ceil_div(classes, shares * kGroup) * kGroup;
     launch(context, write_planes<T>, tasks, ceil_div(classes, share), kSweepThreads, 0,
-           PlanesParams<A>{problem, options, share});
+           PlanesParams<A>{DeviceProblem<A>(problem), share});
   });
 }
 

@@ -23,8 +23,8 @@ constexpr int kTileClasses = kTileQuads<A> * kQuad;
 
 template <class A>
 struct Params {
-  Problem problem;
-  Weighting<A> options;
+  DeviceProblem<A> problem;
+  ResizeAxis<A> down, across;
   int rows, columns;  // Of a tile.
 };
 
@@ -35,6 +35,7 @@ template <class A>
 struct Shared {
   // Rows of cells use the two halves in turn, so that one barrier for each row is enough.
   Quad<A> column_sums[2][kTileQuads<A>][slot_of(kThreads)];
+  Quad<A> class_weights[kTileQuads<A>];
   A fractions[slot_of(kThreads)];
   int first_rows[kMaxTileRows + 2], first_columns[kMaxTileColumns + 2];  // From one cell before.
 };
@@ -86,9 +87,11 @@ __device__ __forceinline__ void add_across(const View& result, const Tile& tile,
       carried[i] = sum;
       continue;
     }
-    T* const cell =
-        result.at<T>(tile.n, tile.classes.begin + quad * kQuad, row, tile.columns.begin + i);
-    unrolled<kQuad>(classes, [&](int j) { cell[j * result.stride[1]] = T(sum.item[j]); });
+    T narrowed[kQuad];
+    unrolled<kQuad>(kQuad, [&](int j) { narrowed[j] = T(sum.item[j]); });
+    Elements{0, result.stride[1], classes}.write(
+        result.at<T>(tile.n, tile.classes.begin + quad * kQuad, row, tile.columns.begin + i),
+        narrowed);
   }
 }
 
@@ -106,17 +109,21 @@ struct Band {
     });
   }
 
+  // For a pixel that is not ignored. The sums of classes past the tile's last are never used.
+  template <bool Smoothed>
   __device__ __forceinline__ void add_pixel(const Gradient<A>& gradient, A fraction, Range classes,
-                                            const Weighting<A>& options) {
-    if (gradient.label == kIgnored) return;
-    with_class_gradient(gradient, classes, options, [&](auto class_gradient) {
-      unrolled<kTileQuads<A>>(ceil_div(classes.size(), kQuad), [&](int quad) {
-        unrolled<kQuad>(kQuad, [&](int k) {
-          const int j = quad * kQuad + k;
-          const A value = class_gradient(j, cuda::lerp(upper[j], lower[j], fraction));
-          upper_sums[j] = multiply_add(1 - fraction, value, upper_sums[j]);
-          lower_sums[j] = add_weighted(lower_sums[j], fraction, value);
-        });
+                                            const Quad<A>* class_weights) {
+    const A target = gradient.label - A(classes.begin);
+    unrolled<kTileQuads<A>>(kTileQuads<A>, [&](int quad) {
+      if (quad > 0 && quad * kQuad >= classes.size()) return;
+      const Quad<A> weights = Smoothed ? class_weights[quad] : Quad<A>{};
+      unrolled<kQuad>(kQuad, [&](int k) {
+        const int j = quad * kQuad + k;
+        const A value = gradient.if_counted(
+            target == A(j), Smoothed, [&] { return weights.item[k]; },
+            cuda::lerp(upper[j], lower[j], fraction));
+        upper_sums[j] = multiply_add(1 - fraction, value, upper_sums[j]);
+        lower_sums[j] = add_weighted(lower_sums[j], fraction, value);
       });
     });
   }
@@ -125,37 +132,41 @@ struct Band {
 template <class T, class A>
 __device__ __forceinline__ void walk_down(const Params<A>& params, const Tile& tile,
                                           const Pass& pass, Shared<A>& shared) {
-  const Problem& problem = params.problem;
-  const Logits& logits = problem.logits;
-  const ResizeAxis<A> down = logits.down<A>();
-  const Scaling<A> scaling(*problem.totals);
+  const DeviceProblem<A>& problem = params.problem;
+  const View& logits = problem.logits.values;
   const int x = pass.columns.begin + threadIdx.x, slot = slot_of(threadIdx.x);
-  const bool has_column = x < pass.columns.end;
-  const int end_y = has_column ? shared.first_rows[tile.rows.size() + 1] : 0;
-  const ResizedColumn<T> column(logits, has_column ? x : 0);
+  const int end_y = x < pass.columns.end ? shared.first_rows[tile.rows.size() + 1] : 0;
+  const ResizedColumn<T> column(logits, params.across, x);
   shared.fractions[slot] = column.sample.fraction;
 
-  Band<A> band;
-  const auto read_lower = [&](int row) {
-    column.read(logits.values, tile.n, tile.classes.begin, tile.classes.size(), row, band.lower);
-  };
   // Each pixel's loads are in flight while the pixel above it is worked on.
-  const auto start_loads = [&](int y) {
-    return GradientInputs<A, 1>(problem, PixelRun<1>{tile.n, y, x, y < end_y ? 1 : 0});
-  };
-  const int top = std::max(tile.rows.begin - 1, 0);
   int y = shared.first_rows[0];
-  GradientInputs<A, 1> inputs = start_loads(y);
-  read_lower(top);
+  PixelPlaces places(problem, PixelRun<1, 0>{tile.n, y, x});
+  GradientInputs<A, 1> inputs;
+  if (y < end_y) inputs.load(problem, places);
+  const Scaling<A> scaling(*problem.totals);
+
+  const int top = std::max(tile.rows.begin - 1, 0);
+  const T* cell = logits.at<T>(tile.n, tile.classes.begin, top, column.sample.cell);
+  Band<A> band;
+  column.read(logits, cell, tile.classes.size(), band.lower);
   for (int row = top; row < tile.rows.end; ++row) {
     band.step_down();
-    read_lower(down.next(row));
+    if (row + 1 < params.down.cells) cell += logits.stride[2];
+    column.read(logits, cell, tile.classes.size(), band.lower);
     const int band_end = std::min(shared.first_rows[row + 2 - tile.rows.begin], end_y);
 #pragma unroll 1
     for (; y < band_end; ++y) {
-      const Gradient<A> gradient = inputs.gradient(0, problem, params.options, scaling);
-      inputs = start_loads(y + 1);
-      band.add_pixel(gradient, down.sample(y).fraction, tile.classes, params.options);
+      const Gradient<A> gradient = inputs.gradient(0, problem, scaling);
+      places.advance();
+      if (y + 1 < end_y) inputs.load(problem, places);
+      if (gradient.label == kIgnored) continue;
+      const A fraction = params.down.sample(y).fraction;
+      if (problem.options.spread != 0) {
+        band.template add_pixel<true>(gradient, fraction, tile.classes, shared.class_weights);
+      } else {
+        band.template add_pixel<false>(gradient, fraction, tile.classes, shared.class_weights);
+      }
     }
     if (row < tile.rows.begin) continue;
     unrolled<kTileQuads<A>>(kTileQuads<A>, [&](int quad) {
@@ -187,10 +198,14 @@ __global__ void __launch_bounds__(kThreads, sizeof(A) == 8 ? 3 : 4)
                     piece(int(task - place * stacks), kTileClasses<A>, size[1])};
     const int t = threadIdx.x;
     if (t < tile.columns.size() + 2) {
-      shared.first_columns[t] = first_pixel_of(logits.across<A>(), tile.columns.begin - 1 + t);
+      shared.first_columns[t] = first_pixel_of(params.across, tile.columns.begin - 1 + t);
     }
     if (t < tile.rows.size() + 2) {
-      shared.first_rows[t] = first_pixel_of(logits.down<A>(), tile.rows.begin - 1 + t);
+      shared.first_rows[t] = first_pixel_of(params.down, tile.rows.begin - 1 + t);
+    }
+    if (t < kTileClasses<A>) {
+      const int c = std::min(tile.classes.begin + t, tile.classes.end - 1);
+      shared.class_weights[t / kQuad].item[t % kQuad] = params.problem.options.of(c);
     }
     __syncthreads();
 
@@ -215,9 +230,10 @@ void backward_resized(const Problem& problem, Context& context) {
   dispatch_float(problem.gradient.dtype, [&]<class T>() {
     using A = Acc<T>;
     const int64_t* size = problem.gradient.size;
+    const ResizeAxis<A> down = problem.logits.down<A>(), across = problem.logits.across<A>();
     // A tile's pixels, with those of the cell before it, are one column for each thread.
-    const A columns = kThreads * problem.logits.across<A>().scale - 1;
-    Params<A> params{problem, Weighting<A>(problem), kMaxTileRows,
+    const A columns = kThreads * across.scale - 1;
+    Params<A> params{DeviceProblem<A>(problem), down, across, kMaxTileRows,
                      balanced(size[3], clamp_to_int(columns, 1, kMaxTileColumns))};
     const auto blocks = [&] {
       return size[0] * ceil_div(size[1], kTileClasses<A>) * ceil_div(size[2], params.rows) *

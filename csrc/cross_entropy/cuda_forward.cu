@@ -13,64 +13,85 @@ constexpr int kFinishThreads = 512;
 
 template <class A>
 struct Params {
-  Problem problem;
-  Weighting<A> options;
+  DeviceProblem<A> problem;
   Partial* partials;
   int blocks;
   Latch* latch;
 };
 
-// Writes what is kept of a pixel, and returns its loss.
-template <class A>
-__device__ __forceinline__ A finish_pixel(const Params<A>& params, int64_t pixel,
-                                          const Softmax<A>& softmax, const Target<A>& target) {
-  const Problem& problem = params.problem;
-  const A loss = softmax.loss(target, params.options);
-  if (A* const statistics = static_cast<A*>(problem.statistics)) {
-    statistics[pixel] = softmax.largest;
-    statistics[problem.logits.pixels() + pixel] = softmax.sum;
+// Adds up the pixels of one thread.
+struct Tally {
+  Partial sums{};
+  int64_t wrong = -1;  // The first pixel with a wrong label.
+
+  // Also writes what is kept of the pixels. Those past the run's end must be labelled kIgnored.
+  template <class A, int N, class Run>
+  __device__ __forceinline__ void add(const DeviceProblem<A>& problem, const Run& pixels,
+                                      const int (&labels)[N], const Softmax<A> (&softmax)[N]) {
+    A pixel_weights[N], losses[N], maxima[N], exp_sums[N], loss = 0, share = 0;
+    read_pixel_weights(problem.pixel_weight, pixels.in(problem.pixel_weight), pixel_weights);
+    int first_wrong = N;
+    unrolled<N>(N, [&](int i) {
+      const Target<A> target = target_of(labels[i], pixel_weights[i], problem.options);
+      losses[i] = softmax[i].loss(target, problem.options);
+      maxima[i] = softmax[i].largest, exp_sums[i] = softmax[i].sum;
+      loss += losses[i], share += target.share();
+      if (labels[i] == kWrong) first_wrong = std::min(first_wrong, i);
+    });
+    sums.loss += loss, sums.share += share;
+
+    const Elements flat = pixels.flat(problem.logits);
+    if (first_wrong < N && wrong < 0) wrong = flat[first_wrong];
+    if (problem.maxima) flat.write(problem.maxima, maxima), flat.write(problem.sums, exp_sums);
+    if (problem.reduction == Reduction::kNone) flat.write(static_cast<A*>(problem.loss), losses);
   }
-  if (problem.reduction == Reduction::kNone) static_cast<A*>(problem.loss)[pixel] = loss;
-  return loss;
+};
+
+// Both sums over the block in a fixed order, for thread 0. The lower half of each warp adds the
+// losses while its upper half adds the shares. Shared memory must not be in use.
+template <int Threads>
+__device__ __forceinline__ Partial sum_over_block(Partial sums) {
+  constexpr int kHalf = kWarp / 2;
+  const bool upper = lane_index() >= kHalf;
+  double sum = (upper ? sums.share : sums.loss) +
+               __shfl_xor_sync(kAllLanes, upper ? sums.loss : sums.share, kHalf);
+#pragma unroll
+  for (int distance = kHalf / 2; distance > 0; distance /= 2) {
+    sum += __shfl_xor_sync(kAllLanes, sum, distance);
+  }
+  double* const halves = shared_memory<double>();
+  if (threadIdx.x % kHalf == 0) halves[threadIdx.x / kHalf] = sum;
+  __syncthreads();
+  Partial total{};
+  if (threadIdx.x != 0) return total;
+#pragma unroll
+  for (int i = 0; i < Threads / kHalf; i += 2) total.loss += halves[i], total.share += halves[i + 1];
+  return total;
 }
 
 // A thread takes all the classes of its pixels.
 template <class Pixels, class A = typename Pixels::A>
 __global__ void __launch_bounds__(kSweepThreads, Pixels::kBlocksPerSm)
     sweep_pixels(const __grid_constant__ Params<A> params) {
-  const Problem& problem = params.problem;
-  const Logits& logits = problem.logits;
-  Partial sums{};
-  int64_t wrong = -1;
-  Pixels::for_each(logits, [&](const Pixels& pixels) {
+  const DeviceProblem<A>& problem = params.problem;
+  Tally tally;
+  Pixels::for_each(problem.logits, [&](const Pixels& pixels) {
     int64_t given[kPixels] = {};
-    pixels.read_integers(problem.target.values, given);
-    A labels[kPixels];
+    pixels.in(problem.target.values).read_integers(problem.target.values, given);
+    int labels[kPixels];
     Softmax<A> softmax[kPixels];
     for_pixels([&](int i) {
-      labels[i] = A(problem.target.classify(given[i]));
+      labels[i] = i < pixels.count ? problem.target.classify(given[i]) : kIgnored;
       softmax[i].start();
     });
-    pixels.read_logits(logits.values, {0, logits.classes()},
-                       [&](int i, int first, auto count, auto logit) {
-                         softmax[i].add(first, count, logit, labels[i], params.options);
-                       });
-
-    A pixel_weights[kPixels], losses = 0, shares = 0;
-    for_pixels([&](int i) { pixel_weights[i] = 1; });
-    read_pixel_weights(problem.pixel_weight, pixels, pixel_weights);
-    unrolled<kPixels>(pixels.count, [&](int i) {
-      const int64_t pixel = pixels.flat(logits, i);
-      if (labels[i] == kWrong && wrong < 0) wrong = pixel;
-      const Target<A> target = target_of(int(labels[i]), pixel_weights[i], params.options);
-      losses += finish_pixel(params, pixel, softmax[i], target);
-      shares += target.share();
+    pixels.read_logits(problem.logits.values, [&](int i, int first, auto count, auto logit) {
+      softmax[i].add(first, count, logit, A(labels[i]), problem.options);
     });
-    sums.loss += losses;
-    sums.share += shares;
+    tally.add(problem, pixels, labels, softmax);
   });
-  report_first(params.latch, problem.target, wrong);
-  sums = {block_sum(sums.loss), block_sum(sums.share)};
+  report_first(params.latch, problem.target, tally.wrong);
+  if (Pixels::kSharedBytes > 0) __syncthreads();
+  const Partial sums = sum_over_block<kSweepThreads>(tally.sums);
   if (threadIdx.x == 0) params.partials[blockIdx.x] = sums;
 }
 
@@ -107,12 +128,12 @@ __device__ __forceinline__ Softmax<A> sweep_own_classes(const View& map, const T
                                                         const Weighting<A>& options) {
   const int own = ceil_div(unsigned(map.size[1]) - threadIdx.x, blockDim.x);
   const int64_t step = blockDim.x * map.stride[1];
-  const T* source = row + threadIdx.x * map.stride[1];
+  const T* const source = row + threadIdx.x * map.stride[1];
   Softmax<A> softmax;
   softmax.start();
   const auto add = [&](int first, int count) {
     T values[kRowLoads] = {};
-    unrolled<kRowLoads>(count, [&](int k) { values[k] = *source, source += step; });
+    Elements{first * step, step, count}.read<T>(source, values);
     unrolled<kRowLoads / kGroup>(ceil_div(count, kGroup), [&](int group) {
       const int skipped = group * kGroup;
       softmax.add(
@@ -148,31 +169,25 @@ __device__ __forceinline__ void join_over_block(Softmax<A>& softmax, bool smooth
 template <class T, class A = Acc<T>>
 __global__ void __launch_bounds__(kMaxRowThreads, sizeof(A) == 8 ? 2 : 4)
     sweep_rows(const __grid_constant__ Params<A> params) {
-  const Problem& problem = params.problem;
+  const DeviceProblem<A>& problem = params.problem;
   const Logits& logits = problem.logits;
-  Partial sums{};
-  int64_t wrong = -1;
-  for (int64_t pixel = blockIdx.x; pixel < logits.pixels(); pixel += gridDim.x) {
-    const int64_t n = pixel / logits.width;
-    const PixelRun<1> place{n, 0, pixel - n * logits.width};
-    const T* const row = logits.values.at<T>(n, 0, 0, place.x);
-    int64_t given[1];
-    place.read_integers(problem.target.values, given);
-    Softmax<A> softmax = sweep_own_classes(logits.values, row, params.options);
-    join_over_block(softmax, params.options.spread != 0);
+  Tally tally;
+  for (int64_t index = blockIdx.x; index < logits.pixels(); index += gridDim.x) {
+    const int64_t n = index / logits.width;
+    const PixelRun<0, 1> pixel{n, 0, index - n * logits.width};
+    const T* const row = logits.values.at<T>(n, 0, 0, pixel.x);
+    int64_t given[1] = {};
+    if (threadIdx.x == 0) pixel.in(problem.target.values).read_integers(problem.target.values, given);
+    Softmax<A> softmax = sweep_own_classes(logits.values, row, problem.options);
+    join_over_block(softmax, problem.options.spread != 0);
     if (threadIdx.x != 0) continue;
 
     const int label = problem.target.classify(given[0]);
     if (label >= 0) softmax.picked = A(row[label * logits.values.stride[1]]);
-    if (label == kWrong && wrong < 0) wrong = pixel;
-    A pixel_weight[1] = {1};
-    read_pixel_weights(problem.pixel_weight, place, pixel_weight);
-    const Target<A> target = target_of(label, pixel_weight[0], params.options);
-    sums.loss += finish_pixel(params, pixel, softmax, target);
-    sums.share += target.share();
+    tally.add<A, 1>(problem, pixel, {label}, {softmax});
   }
-  report_first(params.latch, problem.target, wrong);
-  if (threadIdx.x == 0) params.partials[blockIdx.x] = sums;
+  report_first(params.latch, problem.target, tally.wrong);
+  if (threadIdx.x == 0) params.partials[blockIdx.x] = tally.sums;
 }
 
 template <class A>
@@ -184,13 +199,13 @@ __global__ void __launch_bounds__(kFinishThreads)
     partials[k] = params.partials[k * kFinishThreads + threadIdx.x];
   });
   for (const Partial& partial : partials) sums.loss += partial.loss, sums.share += partial.share;
-  sums = {block_sum(sums.loss), block_sum(sums.share)};
+  sums = sum_over_block<kFinishThreads>(sums);
 
   const int classes = params.problem.logits.classes();
   double weights = classes;
-  if (params.options.weights) {
+  if (params.problem.options.weights) {
     weights = 0;
-    for (int c = threadIdx.x; c < classes; c += kFinishThreads) weights += params.options.weights[c];
+    for (int c = threadIdx.x; c < classes; c += kFinishThreads) weights += params.problem.options.weights[c];
     weights = block_sum(weights);
   }
   if (threadIdx.x == 0) finish<A>(params.problem, sums, weights);
@@ -200,7 +215,7 @@ template <class A>
 void run(const Problem& problem, Context& context, void (*sweep)(Params<A>), int64_t tasks,
          int threads, int shared_bytes) {
   const int blocks = int(std::min<int64_t>(tasks, kMaxBlocks));
-  const Params<A> params{problem, Weighting<A>(problem), context.scratch<Partial>(blocks), blocks,
+  const Params<A> params{DeviceProblem<A>(problem), context.scratch<Partial>(blocks), blocks,
                          context.latch};
   launch(context, sweep, blocks, 1, threads, shared_bytes, params);
   launch(context, add_blocks<A>, 1, 1, kFinishThreads, kBlockSumBytes, params);

@@ -1,5 +1,4 @@
-// What the CUDA kernels read for a run of pixels, apart from its logits. Constructors only start
-// the loads, so that a kernel can do other work before it asks for a value.
+// What the CUDA kernels read for a run of pixels, apart from its logits.
 #pragma once
 
 #include "common/cuda/logits.cuh"
@@ -7,22 +6,36 @@
 
 namespace pyops::cross_entropy {
 
-// Leaves `weights` alone if there are none.
-template <class Run, class A>
-__device__ __forceinline__ void read_pixel_weights(const View& map, const Run& pixels,
-                                                   A (&weights)[Run::kSize]) {
+// A problem, with what the host can work out once for all threads.
+template <class A>
+struct DeviceProblem : Problem {
+  Weighting<A> options;
+  A *maxima, *sums;  // The two halves of the statistics, or null.
+
+  explicit DeviceProblem(const Problem& problem)
+      : Problem(problem),
+        options(problem),
+        maxima(static_cast<A*>(statistics)),
+        sums(maxima ? maxima + logits.pixels() : nullptr) {}
+};
+
+// They are 1 where there are none.
+template <class A, int N>
+__device__ __forceinline__ void read_pixel_weights(const View& map, const cuda::Elements& pixels,
+                                                   A (&weights)[N]) {
+  for (A& weight : weights) weight = 1;
   if (!map.data) return;
   switch (map.dtype) {
     case DType::Float32:
-      return pixels.template read<float>(map, weights);
+      return pixels.read<float>(map.data, weights);
     case DType::Float64:
-      return pixels.template read<double>(map, weights);
+      return pixels.read<double>(map.data, weights);
     case DType::Float16:
-      return pixels.template read<Half>(map, weights);
+      return pixels.read<Half>(map.data, weights);
     case DType::BFloat16:
-      return pixels.template read<BFloat16>(map, weights);
+      return pixels.read<BFloat16>(map.data, weights);
     default:
-      return pixels.template read<uint8_t>(map, weights);
+      return pixels.read<uint8_t>(map.data, weights);
   }
 }
 
@@ -32,47 +45,45 @@ __device__ __forceinline__ Target<A> target_of(int label, A pixel_weight,
   return {A(label), label < 0 ? A(1) : options.of(label), pixel_weight};
 }
 
-// What the gradients of N pixels follow from.
-template <class A, int N>
-struct GradientInputs {
-  int64_t labels[N] = {};
-  A pixel_weights[N], upstream[N] = {}, largest[N] = {}, sums[N];
+// Where a run of pixels lies in each map that backward reads.
+struct PixelPlaces {
+  cuda::Elements statistics, upstream, labels, pixel_weights;
 
   template <class Run>
-  __device__ __forceinline__ GradientInputs(const Problem& problem, const Run& pixels) {
-    cuda::unrolled<N>(N, [&](int i) { pixel_weights[i] = sums[i] = 1; });
-    cuda::unrolled<N>(pixels.count, [&](int i) {
-      const A* statistics = static_cast<A*>(problem.statistics) + pixels.flat(problem.logits, i);
-      largest[i] = *statistics, sums[i] = statistics[problem.logits.pixels()];
-    });
-    pixels.template read<A>(problem.upstream, upstream);
-    pixels.read_integers(problem.target.values, labels);
-    read_pixel_weights(problem.pixel_weight, pixels, pixel_weights);
-  }
+  __device__ __forceinline__ PixelPlaces(const Problem& problem, const Run& pixels)
+      : statistics(pixels.flat(problem.logits)),
+        upstream(pixels.in(problem.upstream)),
+        labels(pixels.in(problem.target.values)),
+        pixel_weights(pixels.in(problem.pixel_weight)) {}
 
-  __device__ __forceinline__ Gradient<A> gradient(int i, const Problem& problem,
-                                                  const Weighting<A>& options,
-                                                  const Scaling<A>& scaling) const {
-    const int label = problem.target.classify(labels[i]);
-    return Gradient<A>::of(target_of(label, pixel_weights[i], options), upstream[i], largest[i],
-                           sums[i], options, scaling);
+  // Moves the run on by one pixel.
+  __device__ __forceinline__ void advance() {
+    statistics.first += statistics.step, upstream.first += upstream.step;
+    labels.first += labels.step, pixel_weights.first += pixel_weights.step;
   }
 };
 
-// Calls f(class_gradient), where class_gradient(j, logit) is the gradient of class j of `classes`
-// at a pixel that is not ignored. Past their end it is harmless but meaningless. The test for
-// smoothing is made once, and not for every logit.
-template <class A, class F>
-__device__ __forceinline__ void with_class_gradient(const Gradient<A>& gradient, Range classes,
-                                                    const Weighting<A>& options, F f) {
-  const A target = gradient.label - A(classes.begin);
-  const auto run = [&](auto smoothed) {
-    f([&](int j, A logit) {
-      const auto weight = [&] { return options.of(std::min(classes.begin + j, classes.end - 1)); };
-      return gradient.if_counted(target == A(j), smoothed, weight, logit);
-    });
-  };
-  options.spread != 0 ? run(std::true_type()) : run(std::false_type());
-}
+// What the gradients of N pixels follow from. `load` only starts the loads, so that a kernel can do
+// other work before it asks for a gradient.
+template <class A, int N>
+struct GradientInputs {
+  int64_t labels[N] = {};
+  A pixel_weights[N] = {}, upstream[N] = {}, maxima[N] = {}, sums[N] = {};
+
+  __device__ __forceinline__ void load(const DeviceProblem<A>& problem, const PixelPlaces& places) {
+    places.statistics.read<A>(problem.maxima, maxima);
+    places.statistics.read<A>(problem.sums, sums);
+    places.upstream.read<A>(problem.upstream.data, upstream);
+    places.labels.read_integers(problem.target.values, labels);
+    read_pixel_weights(problem.pixel_weight, places.pixel_weights, pixel_weights);
+  }
+
+  __device__ __forceinline__ Gradient<A> gradient(int i, const DeviceProblem<A>& problem,
+                                                  const Scaling<A>& scaling) const {
+    const int label = problem.target.classify(labels[i]);
+    return Gradient<A>::of(target_of(label, pixel_weights[i], problem.options), upstream[i], maxima[i],
+                           sums[i], problem.options, scaling);
+  }
+};
 
 }  // namespace pyops::cross_entropy

@@ -24,6 +24,16 @@ PYOPS_INLINE V softmax_exp(V x) {
   return Math<V>::exp(x);
 }
 
+// For a softmax's sum, which is at least 1. A GPU's exact division takes ten instructions, and many
+// more where the dividend is 0, as an ignored pixel's is. This is within two units in the last place.
+template <class V>
+PYOPS_INLINE V divide_by_sum(V dividend, V sum) {
+#ifdef __CUDA_ARCH__
+  if constexpr (std::is_same_v<V, float>) return __fdividef(dividend, sum);
+#endif
+  return dividend / sum;
+}
+
 // Passes over an `x` that is NaN. `largest` never is.
 template <class V>
 PYOPS_INLINE V running_max(V largest, V x) {
@@ -164,7 +174,7 @@ struct Gradient {
     const V of_weight = scale * options.spread;
     const auto matters = target.counts() | (target.label == kWrong);
     return {matters ? target.label : splat<V>(A(kIgnored)), largest,
-            (of_target + of_weight * scaling.class_weights) / sum, of_target, of_weight};
+            divide_by_sum(of_target + of_weight * scaling.class_weights, sum), of_target, of_weight};
   }
 
   PYOPS_INLINE V at(int c, V logit, const Weighting<A>& options) const {

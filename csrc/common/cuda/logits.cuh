@@ -3,7 +3,7 @@
 //
 // PlanarPixels, StagedPixels and ResizedPixels have one interface:
 // - `for_each(logits, f)` calls f(pixels) for the thread's share of the grid's `tasks`.
-// - `read_logits(map, classes, f)` calls f(i, first, count, logit) for each group of classes of
+// - `read_logits(map, f)` calls f(i, first, count, logit) for each group of classes of
 //   each pixel i, where logit(j) is that of class first + j. A pixel's groups come in order.
 //   Every thread of a warp must call it, whether or not it has pixels.
 #pragma once
@@ -26,83 +26,107 @@ __device__ __forceinline__ void for_classes(int count, F f) {
   unrolled<kGroup>(count, f);
 }
 
-// A count of which the compiler knows a bound.
-template <int Bound>
-struct AtMost {
-  int count;
-
-  __device__ __forceinline__ operator int() const { return std::min(count, int(Bound)); }
-};
-
-// `for_each_group`, with shorter code for a short last group: an instruction that is predicated
-// off takes as long to issue as any other.
+// Calls f(first, count) for groups of kGroup classes, and for the rest in at most two smaller ones.
+// Every count is a compile-time constant, since an instruction that is predicated off takes as long
+// to issue as any other. Every layout has the same groups, and so rounds alike.
 template <class F>
 __device__ __forceinline__ void for_groups(Range classes, F f) {
-  for_each_group(classes, [&](int first, auto count) {
-    if constexpr (std::is_same_v<decltype(count), int>) {
-      if (count <= kGroup / 2) return f(first, AtMost<kGroup / 2>{count});
-    }
-    f(first, count);
-  });
+  static_assert(kGroup == 8);
+  int first = classes.begin;
+#pragma unroll 1
+  for (; first + kGroup <= classes.end; first += kGroup) {
+    f(first, std::integral_constant<int, kGroup>());
+  }
+  if (first + 4 <= classes.end) {
+    f(first, std::integral_constant<int, 4>());
+    first += 4;
+  }
+  const int rest = classes.end - first;
+  if (rest == 3) {
+    f(first, std::integral_constant<int, 3>());
+  } else if (rest == 2) {
+    f(first, std::integral_constant<int, 2>());
+  } else if (rest == 1) {
+    f(first, std::integral_constant<int, 1>());
+  }
 }
 
-// Up to N pixels of one image, from (y, x) on, each `Down` rows and `Across` columns from the last.
-template <int N, int Down = 0, int Across = 0>
-struct PixelRun {
-  static constexpr int kSize = N;
+// `warp_index`, in a form that the compiler knows to be the same in every lane. Branches that
+// depend on it then need no code to bring the lanes together again.
+__device__ __forceinline__ int uniform_warp_index() {
+  return __shfl_sync(kAllLanes, warp_index(), 0);
+}
 
-  int64_t n;
-  int y;
-  int64_t x;
-  int count = N;
+// Evenly spaced elements of an array. Reads leave the values past `count` alone.
+struct Elements {
+  int64_t first, step;
+  int count;
 
-  __device__ __forceinline__ int64_t flat(const Logits& logits, int i) const {
-    return logits.flat(n, y, x) + i * (Down * logits.width + Across);
-  }
-
-  // These read maps that have one value for each pixel. They leave the rest of `values` alone.
-  template <class Stored, class R>
-  __device__ __forceinline__ void read(const View& map, R (&values)[N]) const {
-    read_from(static_cast<const Stored*>(map.data) + offset(map), map, values);
+  template <class Stored, class R, int N>
+  __device__ __forceinline__ void read(const void* data, R (&values)[N]) const {
+    const Stored* source = static_cast<const Stored*>(data) + first;
+    unrolled<N>(N, [&](int i) {
+      if (i < count) values[i] = R(*source);
+      source += step;
+    });
   }
 
   // The branch on the type is taken once, so that the loads are in flight together.
+  template <int N>
   __device__ __forceinline__ void read_integers(const View& map, int64_t (&values)[N]) const {
-    const int64_t first = offset(map);
-    const auto read_as = [&](auto zero) {
-      read_from(static_cast<const decltype(zero)*>(map.data) + first, map, values);
-    };
-    if (map.dtype == DType::Int64) return read_as(int64_t());
-    dispatch_integer(map.dtype, read_as);
+    if (map.dtype == DType::Int64) return read<int64_t>(map.data, values);
+    dispatch_integer(map.dtype, [&](auto zero) { read<decltype(zero)>(map.data, values); });
   }
 
- private:
-  __device__ __forceinline__ int64_t offset(const View& map) const {
-    return n * map.stride[0] + y * map.stride[2] + x * map.stride[3];
+  template <class R, int N>
+  __device__ __forceinline__ void write(R* data, const R (&values)[N]) const {
+    R* target = data + first;
+    unrolled<N>(N, [&](int i) {
+      if (i < count) *target = values[i];
+      target += step;
+    });
   }
 
-  template <class Stored, class R>
-  __device__ __forceinline__ void read_from(const Stored* first, const View& map,
-                                            R (&values)[N]) const {
-    const int64_t step = Down * map.stride[2] + Across * map.stride[3];
-    unrolled<N>(count, [&](int i) { values[i] = R(first[i * step]); });
+  __device__ __forceinline__ int64_t operator[](int i) const { return first + i * step; }
+};
+
+// Pixels of one image, from (y, x) on, each `Down` rows and `Across` columns from the last.
+template <int Down, int Across>
+struct PixelRun {
+  int64_t n;
+  int y;
+  int64_t x;
+  int count = 1;
+
+  // Where they are in a map that has one value for each pixel.
+  __device__ __forceinline__ Elements in(const View& map) const {
+    return {n * map.stride[0] + y * map.stride[2] + x * map.stride[3],
+            Down * map.stride[2] + Across * map.stride[3], count};
+  }
+
+  // Their flat indices.
+  __device__ __forceinline__ Elements flat(const Logits& logits) const {
+    return {logits.flat(n, y, x), Down * logits.width + Across, count};
   }
 };
 
 // The pixels of logits that are not resized. A warp has kWarpPixels neighbours, and adjacent lanes
 // have adjacent ones, so that accesses coalesce whatever the image's size and alignment.
 template <class Pixels>
-struct FlatPixels : PixelRun<kPixels, 0, kWarp> {
+struct FlatPixels : PixelRun<0, kWarp> {
   static constexpr int kWarpPixels = kWarp * kPixels, kBlockPixels = kSweepThreads * kPixels;
 
+  static PYOPS_INLINE int64_t blocks_per_image(const Logits& logits) {
+    return ceil_div(uint64_t(logits.width), kBlockPixels);
+  }
   static PYOPS_INLINE int64_t tasks(const Logits& logits) {
-    return logits.values.size[0] * ceil_div(logits.width, kBlockPixels);
+    return logits.values.size[0] * blocks_per_image(logits);
   }
 
   template <class F>
   static __device__ __forceinline__ void for_task(const Logits& logits, int64_t task, F f) {
-    const int64_t per_image = ceil_div(logits.width, kBlockPixels), n = task / per_image;
-    const int64_t x = (task - n * per_image) * kBlockPixels + warp_index() * kWarpPixels;
+    const int64_t per_image = blocks_per_image(logits), n = task / per_image;
+    const int64_t x = (task - n * per_image) * kBlockPixels + uniform_warp_index() * kWarpPixels;
     if (x >= logits.width) return;
     Pixels pixels;
     pixels.n = n, pixels.y = 0, pixels.x = x + lane_index();
@@ -127,21 +151,30 @@ struct PlanarPixels : FlatPixels<PlanarPixels<T>> {
   using A = Acc<T>;
   static constexpr int kSharedBytes = 0, kBlocksPerSm = sizeof(A) == 8 ? 2 : 5;
 
+  // Loads `Count` classes from `first` on.
+  template <int Count>
+  __device__ __forceinline__ void load(const View& map, int first,
+                                       T (&values)[Count][kPixels]) const {
+    const T* plane = map.at<T>(this->n, 0, 0, this->x) + first * map.stride[1];
+    const auto load_planes = [&](Elements pixels) {
+      for_classes(Count, [&](int j) {
+        for_pixels([&](int i) { values[j][i] = T{}; });
+        pixels.read<T>(plane, values[j]);
+        plane += map.stride[1];
+      });
+    };
+    if (map.stride[3] == 1 && this->warp_count == this->kWarpPixels) {
+      load_planes({0, kWarp, kPixels});  // With a constant step, a class needs only one address.
+    } else {
+      load_planes({0, kWarp * map.stride[3], this->count});
+    }
+  }
+
   template <class F>
-  __device__ __forceinline__ void read_logits(const View& map, Range classes, F f) const {
-    const T* const pixel = map.at<T>(this->n, 0, 0, this->x);
-    const bool dense = map.stride[3] == 1 && this->warp_count == this->kWarpPixels;
-    for_groups(classes, [&](int first, auto count) {
-      T values[kGroup][kPixels] = {};
-      const auto load = [&](int pixels, int64_t step) {
-        const T* plane = pixel + first * map.stride[1];
-        for_classes(count, [&](int j) {
-          unrolled<kPixels>(pixels, [&](int i) { values[j][i] = plane[i * step]; });
-          plane += map.stride[1];
-        });
-      };
-      // With a constant step, one address serves all of a class's loads.
-      dense ? load(kPixels, kWarp) : load(this->count, kWarp * map.stride[3]);
+  __device__ __forceinline__ void read_logits(const View& map, F f) const {
+    for_groups({0, int(map.size[1])}, [&](int first, auto count) {
+      T values[count][kPixels];
+      load(map, first, values);
       for_pixels([&](int i) { f(i, first, count, [&](int j) { return A(values[j][i]); }); });
     });
   }
@@ -163,19 +196,19 @@ struct StagedPixels : FlatPixels<StagedPixels<T>> {
   }
 
   template <class F>
-  __device__ __forceinline__ void read_logits(const View& map, Range classes, F f) const {
+  __device__ __forceinline__ void read_logits(const View& map, F f) const {
     Stage& stage = shared_memory<Stage>()[warp_index()];
-    const int lane = lane_index(), pitch = int(map.stride[3]);
+    const int lane = lane_index(), classes = int(map.size[1]), pitch = int(map.stride[3]);
     for_pixels([&](int i) {
       const int rows = this->warp_count - i * kWarp;
       if (rows <= 0) return;
       const T* const corner = map.at<T>(this->n, 0, 0, this->x - lane + i * kWarp);
-      for (int begin = classes.begin; begin < classes.end; begin += kWarp) {
+      for (int begin = 0; begin < classes; begin += kWarp) {
         __syncwarp();  // Lanes may still be reading the last square.
-        if (begin + lane < classes.end) fill_column(stage, corner + (begin + lane), pitch, rows);
+        if (begin + lane < classes) fill_column(stage, corner + (begin + lane), pitch, rows);
         __syncwarp();
-        for_groups({begin, std::min(begin + kWarp, classes.end)}, [&](int first, auto count) {
-          const auto group = load_vector<kGroup>(&stage[lane][first - begin]);
+        for_groups({begin, std::min(begin + kWarp, classes)}, [&](int first, auto count) {
+          const auto group = load_vector<(count > 4 ? kGroup : 4)>(&stage[lane][first - begin]);
           f(i, first, count, [&](int j) { return group.item[j]; });
         });
       }
@@ -221,22 +254,17 @@ struct ResizedColumn {
   Sample<A> sample;
   int64_t to_right;  // The offset from the left cell to the right one.
 
-  __device__ __forceinline__ ResizedColumn(const Logits& logits, int x) {
-    const ResizeAxis<A> across = logits.across<A>();
-    sample = across.sample(x);
-    to_right = (across.next(sample.cell) - sample.cell) * logits.values.stride[3];
-  }
+  __device__ __forceinline__ ResizedColumn(const View& map, const ResizeAxis<A>& across, int x)
+      : sample(across.sample(x)), to_right(sample.cell + 1 < across.cells ? map.stride[3] : 0) {}
 
-  // Reads `count` classes from `first` on in one row, with all their loads in flight together.
+  // Reads `count` classes of one row, with all their loads in flight together. `cell` is the left
+  // one in the first class.
   template <int N>
-  __device__ __forceinline__ void read(const View& map, int64_t n, int first, int count, int row,
+  __device__ __forceinline__ void read(const View& map, const T* cell, int count,
                                        A (&values)[N]) const {
     T left[N] = {}, right[N] = {};
-    const T* cell = map.at<T>(n, first, row, sample.cell);
-    unrolled<N>(count, [&](int j) {
-      left[j] = *cell, right[j] = cell[to_right];
-      cell += map.stride[1];
-    });
+    Elements{0, map.stride[1], count}.read<T>(cell, left);
+    Elements{to_right, map.stride[1], count}.read<T>(cell, right);
     unrolled<N>(N, [&](int j) { values[j] = lerp(A(left[j]), A(right[j]), sample.fraction); });
   }
 };
@@ -244,50 +272,67 @@ struct ResizedColumn {
 // Rows of one column that lie between the same two rows of logits, so that a class costs four loads
 // for them all. Neighbouring threads read the same cells, which the first-level cache serves.
 template <class T>
-struct ResizedPixels : PixelRun<kPixels, 1, 0> {
+struct ResizedPixels : PixelRun<1, 0> {
   using A = Acc<T>;
   static constexpr int kSharedBytes = 0, kBlocksPerSm = sizeof(A) == 8 ? 2 : 4;
 
   ResizedColumn<T> column;
-  int upper_row, lower_row;
+  const T* corner;   // The upper left cell, in class 0.
+  int64_t to_lower;  // The offset to the cell below.
+  int rows;          // The warp's `count`, which is 0 in a lane that is past the image's side.
   A fractions[kPixels];
 
-  static PYOPS_INLINE int parts(const Logits& logits) {  // Tasks for each band.
-    return int(ceil_div(logits.height, logits.values.size[2] * kPixels));
+  static PYOPS_INLINE unsigned parts(const Logits& logits) {  // Tasks for each band.
+    return ceil_div(unsigned(logits.height), logits.values.size[2] * kPixels);
+  }
+  static PYOPS_INLINE unsigned strips(const Logits& logits) {
+    return ceil_div(unsigned(logits.width), kSweepThreads);
   }
   static PYOPS_INLINE int64_t tasks(const Logits& logits) {
-    return logits.values.size[0] * logits.values.size[2] * parts(logits) *
-           ceil_div(logits.width, kSweepThreads);
+    return logits.values.size[0] * logits.values.size[2] * parts(logits) * strips(logits);
   }
 
   template <class F>
   static __device__ __forceinline__ void for_each(const Logits& logits, F f) {
-    const ResizeAxis<A> rows = logits.down<A>();
-    const int strips = ceil_div(int(logits.width), kSweepThreads), splits = parts(logits);
+    const View& map = logits.values;
+    const ResizeAxis<A> down = logits.down<A>(), across = logits.across<A>();
+    const unsigned splits = parts(logits), per_image = down.cells * splits;
     for (int64_t task = blockIdx.x, end = tasks(logits); task < end; task += gridDim.x) {
-      const int64_t line = task / strips, n = line / (rows.cells * splits);
-      const int part = int(line - n * rows.cells * splits), cell = part / splits;
-      const int x = int(task - line * strips) * kSweepThreads + threadIdx.x;
-      if (x >= logits.width) continue;
-      ResizedPixels pixels{{n, 0, x}, {logits, x}, cell, rows.next(cell), {}};
-      const Range band{first_pixel_of(rows, cell), first_pixel_of(rows, cell + 1)};
+      const int64_t line = task / strips(logits), n = line / per_image;
+      const unsigned part = unsigned(line - n * per_image);
+      const int cell = part / splits, strip = int(task - line * strips(logits));
+      const int warp_x = strip * kSweepThreads + uniform_warp_index() * kWarp;
+      if (warp_x >= across.pixels) continue;
+      const int x = warp_x + lane_index();
+      // Two lanes find the two ends of the band of pixels that lie in this row of cells.
+      const int edge = first_pixel_of(down, cell + lane_index() % 2);
+      const Range band{__shfl_sync(kAllLanes, edge, 0), __shfl_sync(kAllLanes, edge, 1)};
+      const ResizedColumn<T> column(map, across, x);
+      const T* const corner = map.at<T>(n, 0, cell, column.sample.cell);
+      const int64_t to_lower = cell + 1 < down.cells ? map.stride[2] : 0;
       for (int y = band.begin + part % splits * kPixels; y < band.end; y += splits * kPixels) {
-        pixels.y = y, pixels.count = std::min(band.end - y, int(kPixels));
-        for_pixels([&](int i) { pixels.fractions[i] = rows.sample(y + i).fraction; });
+        const int rows = std::min(band.end - y, int(kPixels));
+        ResizedPixels pixels{
+            {n, y, x, x < across.pixels ? rows : 0}, column, corner, to_lower, rows, {}};
+        for_pixels([&](int i) { pixels.fractions[i] = down.sample(y + i).fraction; });
         f(pixels);
       }
     }
   }
 
   template <class F>
-  __device__ __forceinline__ void read_logits(const View& map, Range classes, F f) const {
-    for_groups(classes, [&](int first, auto group_size) {
-      A upper[kGroup], lower[kGroup];
-      column.read(map, n, first, group_size, upper_row, upper);
-      column.read(map, n, first, group_size, lower_row, lower);
-      unrolled<kPixels>(count, [&](int i) {
-        f(i, first, group_size, [&](int j) { return lerp(upper[j], lower[j], fractions[i]); });
-      });
+  __device__ __forceinline__ void read_logits(const View& map, F f) const {
+    const T* cell = corner;
+    for_groups({0, int(map.size[1])}, [&](int first, auto classes) {
+      A upper[classes], lower[classes];
+      column.read(map, cell, classes, upper);
+      column.read(map, cell + to_lower, classes, lower);
+      cell += classes * map.stride[1];
+      const auto give = [&](int i) {
+        f(i, first, classes, [&](int j) { return lerp(upper[j], lower[j], fractions[i]); });
+      };
+      give(0), give(1);
+      if (rows > 2) give(2), give(3);  // At a scale of two, bands have only two rows.
     });
   }
 };
