@@ -77,10 +77,9 @@ __device__ __forceinline__ void pick_classes(const Logits& logits, const Pixels&
   using A = typename Pixels::A;
   Best<A, int> best[kPixels];
   for_pixels([&](int i) { best[i] = {-kInfinity<A>, 0}; });
-  pixels.read_logits(logits.values,
-                     [&](int i, int first, auto count, auto logit) {
-                       for_classes(count, [&](int j) { best[i].offer(logit(j), first + j); });
-                     });
+  pixels.read_logits(logits.values, [&](int i, int first, auto count, auto logit) {
+    for_classes(count, [&](int j) { best[i].offer(logit(j), first + j); });
+  });
   unrolled<kPixels>(pixels.count, [&](int i) { f(i, best[i].index); });
 }
 
@@ -178,8 +177,7 @@ void count(const Problem& problem, Context& context) {
     return start(count_labels, ceil_div(runs, kLabelThreads), kLabelThreads, 0);
   }
   dispatch_pixels(problem.logits, [&]<class Pixels>() {
-    start(count_logits<Pixels>, Pixels::tasks(problem.logits), kSweepThreads,
-          Pixels::kSharedBytes);
+    start(count_logits<Pixels>, Pixels::tasks(problem.logits), kSweepThreads, Pixels::kSharedBytes);
   });
 }
 

@@ -17,6 +17,23 @@ struct PlanesParams {
   int classes;  // Of each row of the grid.
 };
 
+// With this few classes the statistics are about as large as the logits, which must be read anyway.
+constexpr int kMaxRecomputedClasses = 3;
+
+// Gives the bits that forward saved.
+template <class T, class A>
+__device__ __forceinline__ void recompute_statistics(const DeviceProblem<A>& problem,
+                                                     const PlanarPixels<T>& pixels,
+                                                     GradientInputs<A, kPixels>& inputs) {
+  Softmax<A> softmax[kPixels];
+  for_pixels([&](int i) { softmax[i].start(); });
+  pixels.read_logits(problem.logits.values, [&](int i, int first, auto count, auto logit) {
+    softmax[i].add(first, count, logit, A(kIgnored), problem.options);
+  });
+  for_pixels(
+      [&](int i) { inputs.maxima[i] = softmax[i].largest, inputs.sums[i] = softmax[i].sum; });
+}
+
 // For a gradient in which each class is a plane.
 template <class T, class A = Acc<T>>
 __global__ void __launch_bounds__(kSweepThreads, PlanarPixels<T>::kBlocksPerSm)
@@ -30,7 +47,11 @@ __global__ void __launch_bounds__(kSweepThreads, PlanarPixels<T>::kBlocksPerSm)
   for (int64_t task = Pixels::tasks(logits) - 1 - blockIdx.x; task >= 0; task -= gridDim.x) {
     Pixels::for_task(logits, task, [&](const Pixels& pixels) {
       GradientInputs<A, kPixels> inputs;
-      inputs.load(problem, PixelPlaces(problem, pixels));
+      PixelPlaces places(problem, pixels);
+      const bool recomputes = logits.classes() <= kMaxRecomputedClasses;
+      if (recomputes) places.statistics.count = 0;
+      inputs.load(problem, places);
+      if (recomputes) recompute_statistics(problem, pixels, inputs);
       const Scaling<A> scaling(*problem.totals);
       Gradient<A> gradients[kPixels];
       for_pixels([&](int i) { gradients[i] = inputs.gradient(i, problem, scaling); });
@@ -54,7 +75,11 @@ __global__ void __launch_bounds__(kSweepThreads, PlanarPixels<T>::kBlocksPerSm)
 
 // A channels-last gradient is one run of elements for each image, and a block takes a span of it.
 // The span's pixels go through shared memory to the threads that have their classes.
-constexpr int kSpanThreads = 128, kSpanLoads = 16, kSpan = kSpanThreads * kSpanLoads;
+constexpr int kSpanThreads = 128;
+template <class T>
+constexpr int kSpanLoads = sizeof(T) == 2 ? 32 : 16;  // That a thread has in flight.
+template <class T>
+constexpr int kSpan = kSpanThreads * kSpanLoads<T>;
 
 template <class A>
 struct SpansParams {
@@ -64,7 +89,7 @@ struct SpansParams {
 };
 
 template <class T, class A = Acc<T>>
-__global__ void __launch_bounds__(kSpanThreads, sizeof(A) == 8 ? 4 : 8)
+__global__ void __launch_bounds__(kSpanThreads, sizeof(A) == 8 ? 4 : 6)
     write_spans(const __grid_constant__ SpansParams<A> params) {
   const DeviceProblem<A>& problem = params.problem;
   const View &logits = problem.logits.values, &result = problem.gradient;
@@ -73,26 +98,15 @@ __global__ void __launch_bounds__(kSpanThreads, sizeof(A) == 8 ? 4 : 8)
   Gradient<A>* const gradients = shared_memory<Gradient<A>>();
   for (int64_t task = logits.size[0] * params.spans - 1 - blockIdx.x; task >= 0;
        task -= gridDim.x) {
-    const int64_t n = task / params.spans, begin = (task - n * params.spans) * kSpan;
+    const int64_t n = task / params.spans, begin = (task - n * params.spans) * kSpan<T>;
     const int64_t first_x = begin / classes;
     const int first_class = int(begin - first_x * classes);
-    const int size = int(std::min<int64_t>(logits.size[3] * classes - begin, int(kSpan)));
-    const int count = ceil_div(size - int(threadIdx.x), kSpanThreads);
-    // The pixel, counted from the span's first, and the class of the thread's element k.
-    const auto place = [&](int k) {
-      return params.by_classes(first_class + threadIdx.x + k * kSpanThreads);
-    };
+    const int size = int(std::min<int64_t>(logits.size[3] * classes - begin, int(kSpan<T>)));
+    const bool whole = dense && size == kSpan<T>;
 
-    T values[kSpanLoads] = {};
-    if (dense) {
-      const T* const source = logits.at<T>(n) + begin + threadIdx.x;
-      unrolled<kSpanLoads>(count, [&](int k) { values[k] = source[k * kSpanThreads]; });
-    } else {
-      unrolled<kSpanLoads>(count, [&](int k) {
-        const auto [x, c] = place(k);
-        values[k] = *logits.at<T>(n, c, 0, first_x + x);
-      });
-    }
+    T values[kSpanLoads<T>];
+    const Elements own{begin + threadIdx.x, kSpanThreads, kSpanLoads<T>};
+    if (whole) own.read<T>(logits.at<T>(n), values);
     const int last_x = params.by_classes(first_class + size - 1).quotient;
     for (int x = threadIdx.x; x <= last_x; x += kSpanThreads) {
       GradientInputs<A, 1> inputs;
@@ -101,21 +115,36 @@ __global__ void __launch_bounds__(kSpanThreads, sizeof(A) == 8 ? 4 : 8)
     }
     __syncthreads();
 
-    T* const target = result.at<T>(n) + begin + threadIdx.x;
-    const auto write = [&](int own, const Weighting<A>& options) {
-      unrolled<kSpanLoads>(own, [&](int k) {
-        const auto [x, c] = place(k);
-        const Gradient<A> gradient = gradients[x];
-        target[k * kSpanThreads] = T(gradient.at(c, A(values[k]), options));
-      });
-    };
-    // The usual case is straight code, in which the reads of shared memory overlap.
-    if (size == kSpan && problem.options.spread == 0) {
-      Weighting<A> unsmoothed = problem.options;
-      unsmoothed.spread = 0;
-      write(kSpanLoads, unsmoothed);
+    T* const image = result.at<T>(n);
+    if (whole) {
+      const auto write = [&](bool smoothed) {
+        unrolled<kSpanLoads<T>>(kSpanLoads<T>, [&](int k) {
+          const auto [x, c] = params.by_classes(first_class + threadIdx.x + k * kSpanThreads);
+          const Gradient<A> gradient = gradients[x];
+          const auto weight = [&, c = c] { return problem.options.of(c); };
+          const A value = gradient.if_counted(gradient.label == c, smoothed, weight, A(values[k]));
+          image[own[k]] = T(gradient.label == kIgnored ? A(0) : value);
+        });
+      };
+      problem.options.spread != 0 ? write(true) : write(false);  // Each is compiled on its own.
     } else {
-      write(count, problem.options);
+      constexpr int kBatch = 8;
+      for (int start = threadIdx.x; start < size; start += kBatch * kSpanThreads) {
+        const int count = ceil_div(size - start, kSpanThreads);
+        const auto place = [&](int k) {
+          return params.by_classes(first_class + start + k * kSpanThreads);
+        };
+        T batch[kBatch] = {};
+        unrolled<kBatch>(count, [&](int k) {
+          const auto [x, c] = place(k);
+          batch[k] = *logits.at<T>(n, c, 0, first_x + x);
+        });
+        unrolled<kBatch>(count, [&](int k) {
+          const auto [x, c] = place(k);
+          image[begin + start + k * kSpanThreads] =
+              T(gradients[x].at(c, A(batch[k]), problem.options));
+        });
+      }
     }
     __syncthreads();  // Before the next span's pixels replace these.
   }
@@ -129,8 +158,8 @@ void backward(const Problem& problem, Context& context) {
   dispatch_float(problem.gradient.dtype, [&]<class T>() {
     using A = Acc<T>;
     if (problem.gradient.stride[1] == 1) {
-      const int64_t spans = ceil_div(logits.width * classes, kSpan);
-      const int most_pixels = kSpan / classes + 2;
+      const int64_t spans = ceil_div(logits.width * classes, kSpan<T>);
+      const int most_pixels = kSpan<T> / classes + 2;
       return launch(context, write_spans<T>, logits.values.size[0] * spans, 1, kSpanThreads,
                     most_pixels * sizeof(Gradient<A>),
                     SpansParams<A>{DeviceProblem<A>(problem), Divisor(classes), spans});

@@ -9,7 +9,7 @@ namespace {
 using namespace cuda;
 
 constexpr int kThreads = 128;
-constexpr int kMaxTileRows = 8, kMaxTileColumns = 64;
+constexpr int kMaxTileRows = 8, kMaxTileColumns = 62;
 constexpr int kWantedBlocks = 1024;  // With fewer, tiles get fewer rows.
 
 // Classes go in fours: one access to shared memory moves a quad, and one branch skips it.
@@ -39,8 +39,24 @@ struct Shared {
   A fractions[slot_of(kThreads)];
   int first_rows[kMaxTileRows + 2], first_columns[kMaxTileColumns + 2];  // From one cell before.
 };
-// A Quad for each row, quad and column of the tile follows. It carries the cells' sums from one
-// pass to the next, where the tile has more columns of pixels than the block has threads.
+
+// Two arrays of Quads follow Shared, both by row, quad and column. The first has the logits of the
+// tile's cells and of their neighbours. The second carries the cells' sums from one pass to the
+// next, and is there only if a tile may have more columns of pixels than the block has threads.
+template <class A>
+PYOPS_INLINE int quads_in(int rows, int columns) {
+  return rows * kTileQuads<A> * columns;
+}
+
+template <class A>
+__device__ __forceinline__ Quad<A>* staged_logits() {
+  return shared_memory<Quad<A>>(sizeof(Shared<A>));
+}
+
+template <class A>
+__device__ __forceinline__ Quad<A>* carried_sums(const Params<A>& params) {
+  return staged_logits<A>() + quads_in<A>(params.rows + 2, params.columns + 2);
+}
 
 struct Tile {
   int64_t n;
@@ -58,16 +74,47 @@ __device__ __forceinline__ Range piece(int index, int step, int64_t total) {
   return {index * step, std::min((index + 1) * step, int(total))};
 }
 
+// Copies the logits from one cell before the tile to one after it. Past the map's edges its last
+// cells are repeated. A warp takes a quad, and a lane takes a column.
+template <class T, class A>
+__device__ __forceinline__ void stage_logits(const Params<A>& params, const Tile& tile) {
+  constexpr int kBatch = 5;  // Rows whose loads are in flight together.
+  const View& logits = params.problem.logits.values;
+  const int quad = warp_index(), classes = tile.classes.size() - quad * kQuad;
+  const int rows = tile.rows.size() + 2, pitch = params.columns + 2;
+  if (quad >= kTileQuads<A>) return;
+  for (int i = lane_index(); i < tile.columns.size() + 2; i += kWarp) {
+    const int x = std::clamp(tile.columns.begin - 1 + i, 0, params.across.cells - 1);
+    const T* const top = logits.at<T>(tile.n, tile.classes.begin + quad * kQuad, 0, x);
+#pragma unroll 1
+    for (int first = 0; first < rows; first += kBatch) {
+      const auto row = [&](int b) { return std::min(first + b, rows - 1); };
+      T values[kBatch][kQuad] = {};
+      unrolled<kBatch>(kBatch, [&](int b) {
+        const int y = std::clamp(tile.rows.begin - 1 + row(b), 0, params.down.cells - 1);
+        Elements{y * logits.stride[2], logits.stride[1], classes}.read<T>(top, values[b]);
+      });
+      unrolled<kBatch>(kBatch, [&](int b) {
+        Quad<A> widened;
+        unrolled<kQuad>(kQuad, [&](int k) { widened.item[k] = A(values[b][k]); });
+        staged_logits<A>()[quads_in<A>(row(b), pitch) + quad * pitch + i] = widened;
+      });
+    }
+  }
+}
+
 // Adds up the columns' sums for one row of the tile's cells, and after the last pass writes them.
 // A warp takes a quad, and a lane takes a cell.
 template <class T, class A>
-__device__ __forceinline__ void add_across(const View& result, const Tile& tile, const Pass& pass,
-                                           int row, const Shared<A>& shared) {
+__device__ __forceinline__ void add_across(const Params<A>& params, const Tile& tile,
+                                           const Pass& pass, int row, const Shared<A>& shared) {
   const int quad = warp_index(), classes = tile.classes.size() - quad * kQuad;
   if (classes <= 0) return;
+  const View& result = params.problem.gradient;
   const Quad<A>* const column_sums = shared.column_sums[row % 2][quad];
-  Quad<A>* const carried = shared_memory<Quad<A>>(sizeof(Shared<A>)) +
-                           ((row - tile.rows.begin) * kTileQuads<A> + quad) * tile.columns.size();
+  Quad<A>* const carried = carried_sums(params) +
+                           quads_in<A>(row - tile.rows.begin, params.columns) +
+                           quad * params.columns;
   for (int i = lane_index(); i < tile.columns.size(); i += kWarp) {
     const auto first_thread = [&](int cell) {
       return std::clamp(shared.first_columns[cell] - pass.columns.begin, 0, int(kThreads));
@@ -103,9 +150,15 @@ struct Band {
   A upper[kClasses], lower[kClasses] = {};            // The logits, resized across.
   A upper_sums[kClasses], lower_sums[kClasses] = {};  // Their gradients so far.
 
-  __device__ __forceinline__ void step_down() {
-    unrolled<kClasses>(kClasses, [&](int j) {
-      upper[j] = lower[j], upper_sums[j] = lower_sums[j], lower_sums[j] = 0;
+  // `cells` is the column's left cell in the new lower row of the staged logits.
+  __device__ __forceinline__ void step_down(const Quad<A>* cells, int pitch, A fraction) {
+    unrolled<kTileQuads<A>>(kTileQuads<A>, [&](int quad) {
+      const Quad<A> left = cells[quad * pitch], right = cells[quad * pitch + 1];
+      unrolled<kQuad>(kQuad, [&](int k) {
+        const int j = quad * kQuad + k;
+        upper[j] = lower[j], lower[j] = cuda::lerp(left.item[k], right.item[k], fraction);
+        upper_sums[j] = lower_sums[j], lower_sums[j] = 0;
+      });
     });
   }
 
@@ -133,11 +186,10 @@ template <class T, class A>
 __device__ __forceinline__ void walk_down(const Params<A>& params, const Tile& tile,
                                           const Pass& pass, Shared<A>& shared) {
   const DeviceProblem<A>& problem = params.problem;
-  const View& logits = problem.logits.values;
   const int x = pass.columns.begin + threadIdx.x, slot = slot_of(threadIdx.x);
   const int end_y = x < pass.columns.end ? shared.first_rows[tile.rows.size() + 1] : 0;
-  const ResizedColumn<T> column(logits, params.across, x);
-  shared.fractions[slot] = column.sample.fraction;
+  const Sample<A> column = params.across.sample(x);
+  shared.fractions[slot] = column.fraction;
 
   // Each pixel's loads are in flight while the pixel above it is worked on.
   int y = shared.first_rows[0];
@@ -146,14 +198,15 @@ __device__ __forceinline__ void walk_down(const Params<A>& params, const Tile& t
   if (y < end_y) inputs.load(problem, places);
   const Scaling<A> scaling(*problem.totals);
 
-  const int top = std::max(tile.rows.begin - 1, 0);
-  const T* cell = logits.at<T>(tile.n, tile.classes.begin, top, column.sample.cell);
+  // A thread past the pass's end reads cells too, but never uses them.
+  const int pitch = params.columns + 2;
+  const Quad<A>* cells =
+      staged_logits<A>() + std::clamp(column.cell + 1 - tile.columns.begin, 0, tile.columns.size());
   Band<A> band;
-  column.read(logits, cell, tile.classes.size(), band.lower);
-  for (int row = top; row < tile.rows.end; ++row) {
-    band.step_down();
-    if (row + 1 < params.down.cells) cell += logits.stride[2];
-    column.read(logits, cell, tile.classes.size(), band.lower);
+  band.step_down(cells, pitch, column.fraction);
+  for (int row = tile.rows.begin - 1; row < tile.rows.end; ++row) {
+    cells += quads_in<A>(1, pitch);
+    band.step_down(cells, pitch, column.fraction);
     const int band_end = std::min(shared.first_rows[row + 2 - tile.rows.begin], end_y);
 #pragma unroll 1
     for (; y < band_end; ++y) {
@@ -175,12 +228,12 @@ __device__ __forceinline__ void walk_down(const Params<A>& params, const Tile& t
       shared.column_sums[row % 2][quad][slot] = sums;
     });
     __syncthreads();
-    add_across<T>(problem.gradient, tile, pass, row, shared);
+    add_across<T>(params, tile, pass, row, shared);
   }
 }
 
 template <class T, class A = Acc<T>>
-__global__ void __launch_bounds__(kThreads, sizeof(A) == 8 ? 3 : 4)
+__global__ void __launch_bounds__(kThreads, sizeof(A) == 8 ? 3 : 5)
     write_resized(const __grid_constant__ Params<A> params) {
   const Logits& logits = params.problem.logits;
   const int64_t* const size = logits.values.size;
@@ -196,6 +249,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(A) == 8 ? 3 : 4)
     const Tile tile{n, piece(int(line - n * tiles_down), params.rows, size[2]),
                     piece(int(place - line * tiles_across), params.columns, size[3]),
                     piece(int(task - place * stacks), kTileClasses<A>, size[1])};
+    stage_logits<T>(params, tile);
     const int t = threadIdx.x;
     if (t < tile.columns.size() + 2) {
       shared.first_columns[t] = first_pixel_of(params.across, tile.columns.begin - 1 + t);
@@ -214,7 +268,8 @@ __global__ void __launch_bounds__(kThreads, sizeof(A) == 8 ? 3 : 4)
     int begin = columns.begin;
     do {
       const int end = std::min(begin + kThreads, columns.end);
-      walk_down<T>(params, tile, {{begin, end}, begin == columns.begin, end == columns.end}, shared);
+      walk_down<T>(params, tile, {{begin, end}, begin == columns.begin, end == columns.end},
+                   shared);
       __syncthreads();  // Before shared memory is used again.
       begin = end;
     } while (begin < columns.end);
@@ -239,10 +294,18 @@ void backward_resized(const Problem& problem, Context& context) {
       return size[0] * ceil_div(size[1], kTileClasses<A>) * ceil_div(size[2], params.rows) *
              ceil_div(size[3], params.columns);
     };
-    while (params.rows > 2 && blocks() < kWantedBlocks) params.rows /= 2;
-    const int carried = params.rows * kTileQuads<A> * params.columns;
-    launch(context, write_resized<T>, blocks(), 1, kThreads,
-           sizeof(Shared<A>) + carried * sizeof(Quad<A>), params);
+    // Rounding moves the ends of a tile's pixels by less than this.
+    constexpr int kSlack = 4;
+    const bool carries = params.columns + 1 > (kThreads - kSlack) * across.scale;
+    const auto shared_bytes = [&] {
+      const int quads = quads_in<A>(params.rows + 2, params.columns + 2) +
+                        (carries ? quads_in<A>(params.rows, params.columns) : 0);
+      return sizeof(Shared<A>) + quads * sizeof(Quad<A>);
+    };
+    while (params.rows > 2 && (blocks() < kWantedBlocks || shared_bytes() > kMaxSharedBytes)) {
+      params.rows /= 2;
+    }
+    launch(context, write_resized<T>, blocks(), 1, kThreads, shared_bytes(), params);
   });
 }
 

@@ -65,7 +65,8 @@ __device__ __forceinline__ Partial sum_over_block(Partial sums) {
   Partial total{};
   if (threadIdx.x != 0) return total;
 #pragma unroll
-  for (int i = 0; i < Threads / kHalf; i += 2) total.loss += halves[i], total.share += halves[i + 1];
+  for (int i = 0; i < Threads / kHalf; i += 2)
+    total.loss += halves[i], total.share += halves[i + 1];
   return total;
 }
 
@@ -137,8 +138,8 @@ __device__ __forceinline__ Softmax<A> sweep_own_classes(const View& map, const T
     unrolled<kRowLoads / kGroup>(ceil_div(count, kGroup), [&](int group) {
       const int skipped = group * kGroup;
       softmax.add(
-          first + skipped, count - skipped, [&](int j) { return A(values[skipped + j]); },
-          kNaN<A>, StridedWeighting<A>{options, options.spread});
+          first + skipped, count - skipped, [&](int j) { return A(values[skipped + j]); }, kNaN<A>,
+          StridedWeighting<A>{options, options.spread});
     });
   };
   int first = 0;
@@ -167,7 +168,7 @@ __device__ __forceinline__ void join_over_block(Softmax<A>& softmax, bool smooth
 }
 
 template <class T, class A = Acc<T>>
-__global__ void __launch_bounds__(kMaxRowThreads, sizeof(A) == 8 ? 2 : 4)
+__global__ void __launch_bounds__(kMaxRowThreads, sizeof(A) == 8 ? 2 : 3)
     sweep_rows(const __grid_constant__ Params<A> params) {
   const DeviceProblem<A>& problem = params.problem;
   const Logits& logits = problem.logits;
@@ -177,7 +178,8 @@ __global__ void __launch_bounds__(kMaxRowThreads, sizeof(A) == 8 ? 2 : 4)
     const PixelRun<0, 1> pixel{n, 0, index - n * logits.width};
     const T* const row = logits.values.at<T>(n, 0, 0, pixel.x);
     int64_t given[1] = {};
-    if (threadIdx.x == 0) pixel.in(problem.target.values).read_integers(problem.target.values, given);
+    if (threadIdx.x == 0)
+      pixel.in(problem.target.values).read_integers(problem.target.values, given);
     Softmax<A> softmax = sweep_own_classes(logits.values, row, problem.options);
     join_over_block(softmax, problem.options.spread != 0);
     if (threadIdx.x != 0) continue;
@@ -205,7 +207,8 @@ __global__ void __launch_bounds__(kFinishThreads)
   double weights = classes;
   if (params.problem.options.weights) {
     weights = 0;
-    for (int c = threadIdx.x; c < classes; c += kFinishThreads) weights += params.problem.options.weights[c];
+    for (int c = threadIdx.x; c < classes; c += kFinishThreads)
+      weights += params.problem.options.weights[c];
     weights = block_sum(weights);
   }
   if (threadIdx.x == 0) finish<A>(params.problem, sums, weights);

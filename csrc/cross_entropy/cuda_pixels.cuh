@@ -81,8 +81,8 @@ struct GradientInputs {
   __device__ __forceinline__ Gradient<A> gradient(int i, const DeviceProblem<A>& problem,
                                                   const Scaling<A>& scaling) const {
     const int label = problem.target.classify(labels[i]);
-    return Gradient<A>::of(target_of(label, pixel_weights[i], problem.options), upstream[i], maxima[i],
-                           sums[i], problem.options, scaling);
+    return Gradient<A>::of(target_of(label, pixel_weights[i], problem.options), upstream[i],
+                           maxima[i], sums[i], problem.options, scaling);
   }
 };
 

@@ -25,11 +25,16 @@ PYOPS_INLINE V softmax_exp(V x) {
 }
 
 // For a softmax's sum, which is at least 1. A GPU's exact division takes ten instructions, and many
-// more where the dividend is 0, as an ignored pixel's is. This is within two units in the last place.
+// more where the dividend is 0, as an ignored pixel's is. This is within two units in the last
+// place.
 template <class V>
 PYOPS_INLINE V divide_by_sum(V dividend, V sum) {
 #ifdef __CUDA_ARCH__
-  if constexpr (std::is_same_v<V, float>) return __fdividef(dividend, sum);
+  if constexpr (std::is_same_v<V, float>) {
+    float reciprocal;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(sum));
+    return dividend * reciprocal;
+  }
 #endif
   return dividend / sum;
 }
@@ -174,7 +179,8 @@ struct Gradient {
     const V of_weight = scale * options.spread;
     const auto matters = target.counts() | (target.label == kWrong);
     return {matters ? target.label : splat<V>(A(kIgnored)), largest,
-            divide_by_sum(of_target + of_weight * scaling.class_weights, sum), of_target, of_weight};
+            divide_by_sum(of_target + of_weight * scaling.class_weights, sum), of_target,
+            of_weight};
   }
 
   PYOPS_INLINE V at(int c, V logit, const Weighting<A>& options) const {

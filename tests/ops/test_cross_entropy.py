@@ -1,5 +1,7 @@
 """The fused loss against torch in float64."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -99,6 +101,9 @@ def test_any_pair_of_sizes(backend, data, classes, small, large, align_corners, 
         ((40, 300), (7, 9)),
         ((5, 150), (9, 170)),
         ((9, 9), (65, 65)),
+        ((11, 125), (22, 250)),
+        ((3, 31), (12, 124)),
+        ((3, 15), (48, 240)),
     ],
 )
 def test_sizes_that_take_several_tiles(backend, small, large, align_corners, layout):
@@ -106,6 +111,91 @@ def test_sizes_that_take_several_tiles(backend, small, large, align_corners, lay
     assert_as_reference(
         backend, "upsample_cross_entropy", input, target, layout, align_corners=align_corners
     )
+
+
+def every_option(classes, target):
+    return {
+        "weight": torch.rand(classes) + 0.1,
+        "pixel_weight": torch.rand(target.shape),
+        "label_smoothing": 0.1,
+    }
+
+
+@pytest.mark.parametrize("classes", [2, 4, 5, 12, 13, 23, 25])
+@pytest.mark.parametrize("large", [(20, 140), (40, 280), (7, 9)])
+def test_resized_classes_that_take_several_stacks(backend, classes, large):
+    input, target = torch.randn(1, classes, 5, 35), labels(classes, 1, *large)
+    for chosen in ({}, every_option(classes, target)):
+        assert_as_reference(backend, "upsample_cross_entropy", input, target, **chosen)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_column_of_logits_wider_than_a_block(backend, dtype):
+    input, target = torch.randn(1, 14, 3, 2).to(dtype), labels(14, 1, 7, 700)
+    assert_as_reference(backend, "upsample_cross_entropy", input, target)
+
+
+def test_resized_tiles_of_full_height(backend):
+    """Tiles are cut shorter unless there are very many."""
+    input, target = torch.randn(342, 2, 17, 2), labels(2, 342, 35, 3)
+    assert_as_reference(backend, "upsample_cross_entropy", input, target)
+
+
+@pytest.mark.tiny
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    "shape",
+    [
+        # Each size of a last group of classes, with whole and partial warps of pixels.
+        *[(2, classes, 545) for classes in (2, 3, 4, 8, 9, 14, 17, 31)],
+        (1, 2, 4200),
+        # Just too many pixels for a block each, and several chunks of classes.
+        (1, 33, 8193),
+        (1, 70, 8200),
+        # A block for each pixel, of one warp and of several, with few and many classes each.
+        (3, 32, 11),
+        (9, 513),
+        (3, 9001),
+    ],
+    ids=str,
+)
+def test_the_kernels_for_each_layout_agree_to_the_bit(backend, shape, dtype):
+    input = (3 * torch.randn(shape)).to(dtype)
+    target = labels(shape[1], shape[0], *shape[2:])
+    for chosen in ({}, every_option(shape[1], target)):
+        assert_as_reference(backend, "cross_entropy", input, target, **chosen)
+        moved = {k: backend(v) if torch.is_tensor(v) else v for k, v in chosen.items()}
+        loss = partial(pyops.cross_entropy, target=backend(target), **moved)
+        runs = [
+            with_gradient(loss, LAYOUTS[layout](backend(input)))
+            for layout in ("contiguous", "unaligned_channels_last", "reversed")
+        ]
+        assert_same(runs[1:], runs[:1] * 2)
+
+
+def test_a_slice_of_channels_last_logits(backend):
+    wide, target = backend(torch.randn(2, 600, 24), labels(19, 2, 600))
+    input, loss = wide[..., 2:21].transpose(1, 2), partial(pyops.cross_entropy, target=target)
+    assert_same(with_gradient(loss, input), with_gradient(loss, input.contiguous()))
+
+
+def test_more_long_rows_than_blocks(backend):
+    input, target = torch.randn(8200, 256), labels(256, 8200)
+    assert_as_reference(backend, "cross_entropy", input, target)
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
+def test_non_finite_logits_in_long_rows(backend, value):
+    input, target = torch.randn(4, 700), torch.tensor([699, 699, 699, -100])
+    input[1, 300] = input[2, :699] = value
+    assert_as_reference(backend, "cross_entropy", input, target, reduction="none")
+
+
+@pytest.mark.parametrize("smoothing", [0, 0.1])
+def test_large_logits_in_long_rows(backend, smoothing):
+    input, target = 1e4 + torch.randn(5, 700), labels(700, 5)
+    chosen = {"reduction": "none", "label_smoothing": smoothing}
+    assert_as_reference(backend, "cross_entropy", input, target, scale=0.1, **chosen)
 
 
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])

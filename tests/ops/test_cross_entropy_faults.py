@@ -66,6 +66,16 @@ def test_a_wrong_label(backend, function, size, label):
         assert function(input, target * 0 + label).isnan()
 
 
+@pytest.mark.parametrize(("shape", "index"), [((9, 300), 7), ((1, 19, 700), 613)])
+def test_a_wrong_label_in_a_long_row_or_a_later_block(backend, shape, index):
+    input = backend(torch.randn(shape))
+    target = backend(torch.zeros(shape[0], *shape[2:], dtype=torch.int64))
+    target.view(-1)[index] = 300
+    with backend.raises_wrong_value(f"target at flat index {index} .* got 300"):
+        losses = pyops.cross_entropy(input, target, reduction="none")
+        assert losses.flatten().isnan().nonzero().tolist() == [[index]]
+
+
 def test_255_in_uint8_is_not_minus_1(backend):
     input, target = backend(torch.randn(1, 3), torch.tensor([255], dtype=torch.uint8))
     with backend.raises_wrong_value("got 255"):

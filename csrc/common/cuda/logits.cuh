@@ -185,48 +185,44 @@ struct PlanarPixels : FlatPixels<PlanarPixels<T>> {
 template <class T>
 struct StagedPixels : FlatPixels<StagedPixels<T>> {
   using A = Acc<T>;
-  using Stage = A[kWarp][kWarp + 16 / sizeof(A)];  // The padding spreads the pixels over the banks.
+  using Stage = T[kWarp][kWarp + 16 / sizeof(T)];  // The padding spreads the pixels over the banks.
   static constexpr int kSharedBytes = kSweepThreads / kWarp * sizeof(Stage);
   static constexpr int kBlocksPerSm = sizeof(A) == 8 ? 2 : 5;
 
   // Pixels of up to one 32-byte sector are close enough together to be read directly.
-  static bool suits(const View& map) {
-    return map.stride[1] == 1 && map.size[1] * sizeof(T) > 32 &&
-           map.stride[3] <= std::numeric_limits<int>::max();
-  }
+  static bool suits(const View& map) { return map.stride[1] == 1 && map.size[1] * sizeof(T) > 32; }
 
   template <class F>
   __device__ __forceinline__ void read_logits(const View& map, F f) const {
     Stage& stage = shared_memory<Stage>()[warp_index()];
-    const int lane = lane_index(), classes = int(map.size[1]), pitch = int(map.stride[3]);
+    const int lane = lane_index(), classes = int(map.size[1]);
     for_pixels([&](int i) {
       const int rows = this->warp_count - i * kWarp;
       if (rows <= 0) return;
       const T* const corner = map.at<T>(this->n, 0, 0, this->x - lane + i * kWarp);
       for (int begin = 0; begin < classes; begin += kWarp) {
         __syncwarp();  // Lanes may still be reading the last square.
-        if (begin + lane < classes) fill_column(stage, corner + (begin + lane), pitch, rows);
+        if (begin + lane < classes) fill_column(stage, corner, {begin + lane, map.stride[3], rows});
         __syncwarp();
         for_groups({begin, std::min(begin + kWarp, classes)}, [&](int first, auto count) {
           const auto group = load_vector<(count > 4 ? kGroup : 4)>(&stage[lane][first - begin]);
-          f(i, first, count, [&](int j) { return group.item[j]; });
+          f(i, first, count, [&](int j) { return A(group.item[j]); });
         });
       }
     });
   }
 
  private:
-  static __device__ __forceinline__ void fill_column(Stage& stage, const T* source, int pitch,
-                                                     int rows) {
+  static __device__ __forceinline__ void fill_column(Stage& stage, const T* corner, Elements rows) {
     const int lane = lane_index();
-    if (rows < kWarp) {
+    if (rows.count < kWarp) {
 #pragma unroll 4
-      for (int row = 0; row < rows; ++row) stage[row][lane] = A(source[int64_t(row) * pitch]);
+      for (int row = 0; row < rows.count; ++row) stage[row][lane] = corner[rows[row]];
       return;
     }
     T column[kWarp];
-    unrolled<kWarp>(kWarp, [&](int row) { column[row] = source[int64_t(row) * pitch]; });
-    unrolled<kWarp>(kWarp, [&](int row) { stage[row][lane] = A(column[row]); });
+    rows.read<T>(corner, column);
+    unrolled<kWarp>(kWarp, [&](int row) { stage[row][lane] = column[row]; });
   }
 };
 
@@ -246,29 +242,6 @@ __device__ __forceinline__ A lerp(A first, A second, A fraction) {
   return add_weighted((1 - fraction) * first, fraction, second);
 }
 
-// One column of pixels in rows of logits, resized across.
-template <class T>
-struct ResizedColumn {
-  using A = Acc<T>;
-
-  Sample<A> sample;
-  int64_t to_right;  // The offset from the left cell to the right one.
-
-  __device__ __forceinline__ ResizedColumn(const View& map, const ResizeAxis<A>& across, int x)
-      : sample(across.sample(x)), to_right(sample.cell + 1 < across.cells ? map.stride[3] : 0) {}
-
-  // Reads `count` classes of one row, with all their loads in flight together. `cell` is the left
-  // one in the first class.
-  template <int N>
-  __device__ __forceinline__ void read(const View& map, const T* cell, int count,
-                                       A (&values)[N]) const {
-    T left[N] = {}, right[N] = {};
-    Elements{0, map.stride[1], count}.read<T>(cell, left);
-    Elements{to_right, map.stride[1], count}.read<T>(cell, right);
-    unrolled<N>(N, [&](int j) { values[j] = lerp(A(left[j]), A(right[j]), sample.fraction); });
-  }
-};
-
 // Rows of one column that lie between the same two rows of logits, so that a class costs four loads
 // for them all. Neighbouring threads read the same cells, which the first-level cache serves.
 template <class T>
@@ -276,11 +249,10 @@ struct ResizedPixels : PixelRun<1, 0> {
   using A = Acc<T>;
   static constexpr int kSharedBytes = 0, kBlocksPerSm = sizeof(A) == 8 ? 2 : 4;
 
-  ResizedColumn<T> column;
-  const T* corner;   // The upper left cell, in class 0.
-  int64_t to_lower;  // The offset to the cell below.
-  int rows;          // The warp's `count`, which is 0 in a lane that is past the image's side.
-  A fractions[kPixels];
+  const T* corner;             // The upper left cell, in class 0.
+  int64_t to_right, to_lower;  // Offsets to the other cells.
+  int rows;                    // The warp's `count`, which is 0 in a lane past the image's side.
+  A x_fraction, y_fractions[kPixels];
 
   static PYOPS_INLINE unsigned parts(const Logits& logits) {  // Tasks for each band.
     return ceil_div(unsigned(logits.height), logits.values.size[2] * kPixels);
@@ -307,14 +279,16 @@ struct ResizedPixels : PixelRun<1, 0> {
       // Two lanes find the two ends of the band of pixels that lie in this row of cells.
       const int edge = first_pixel_of(down, cell + lane_index() % 2);
       const Range band{__shfl_sync(kAllLanes, edge, 0), __shfl_sync(kAllLanes, edge, 1)};
-      const ResizedColumn<T> column(map, across, x);
-      const T* const corner = map.at<T>(n, 0, cell, column.sample.cell);
-      const int64_t to_lower = cell + 1 < down.cells ? map.stride[2] : 0;
+      const Sample<A> column = across.sample(x);
+      ResizedPixels pixels;
+      pixels.n = n, pixels.x = x, pixels.x_fraction = column.fraction;
+      pixels.corner = map.at<T>(n, 0, cell, column.cell);
+      pixels.to_right = column.cell + 1 < across.cells ? map.stride[3] : 0;
+      pixels.to_lower = cell + 1 < down.cells ? map.stride[2] : 0;
       for (int y = band.begin + part % splits * kPixels; y < band.end; y += splits * kPixels) {
-        const int rows = std::min(band.end - y, int(kPixels));
-        ResizedPixels pixels{
-            {n, y, x, x < across.pixels ? rows : 0}, column, corner, to_lower, rows, {}};
-        for_pixels([&](int i) { pixels.fractions[i] = down.sample(y + i).fraction; });
+        pixels.y = y, pixels.rows = std::min(band.end - y, int(kPixels));
+        pixels.count = x < across.pixels ? pixels.rows : 0;
+        for_pixels([&](int i) { pixels.y_fractions[i] = down.sample(y + i).fraction; });
         f(pixels);
       }
     }
@@ -324,12 +298,19 @@ struct ResizedPixels : PixelRun<1, 0> {
   __device__ __forceinline__ void read_logits(const View& map, F f) const {
     const T* cell = corner;
     for_groups({0, int(map.size[1])}, [&](int first, auto classes) {
-      A upper[classes], lower[classes];
-      column.read(map, cell, classes, upper);
-      column.read(map, cell + to_lower, classes, lower);
+      T corners[4][classes];
+      unrolled<4>(4, [&](int k) {
+        const int64_t offset = (k < 2 ? 0 : to_lower) + (k % 2 == 0 ? 0 : to_right);
+        Elements{offset, map.stride[1], classes}.read<T>(cell, corners[k]);
+      });
       cell += classes * map.stride[1];
+      A upper[classes], lower[classes];
+      for_classes(classes, [&](int j) {
+        upper[j] = lerp(A(corners[0][j]), A(corners[1][j]), x_fraction);
+        lower[j] = lerp(A(corners[2][j]), A(corners[3][j]), x_fraction);
+      });
       const auto give = [&](int i) {
-        f(i, first, classes, [&](int j) { return lerp(upper[j], lower[j], fractions[i]); });
+        f(i, first, classes, [&](int j) { return lerp(upper[j], lower[j], y_fractions[i]); });
       };
       give(0), give(1);
       if (rows > 2) give(2), give(3);  // At a scale of two, bands have only two rows.
