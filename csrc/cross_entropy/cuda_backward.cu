@@ -88,6 +88,53 @@ struct SpansParams {
   int64_t spans;  // Of each image.
 };
 
+struct Span {
+  int64_t n;
+  int size;
+  int64_t first_x;  // The first element's pixel and class.
+  int first_class;
+
+  // An element's pixel, counted from the span's first, and its class.
+  __device__ __forceinline__ Divisor::Parts place(const Divisor& by_classes, int element) const {
+    return by_classes(first_class + element);
+  }
+};
+
+// For a span of full size. `values` are the thread's logits.
+template <bool Smoothed, class T, class A>
+__device__ __forceinline__ void write_whole_span(const SpansParams<A>& params, const Span& span,
+                                                 const T (&values)[kSpanLoads<T>], T* target) {
+  T* const own = target + threadIdx.x;
+  unrolled<kSpanLoads<T>>(kSpanLoads<T>, [&](int k) {
+    const auto [x, c] = span.place(params.by_classes, threadIdx.x + k * kSpanThreads);
+    const Gradient<A> gradient = shared_memory<Gradient<A>>()[x];
+    const auto weight = [&, c = c] { return params.problem.options.of(c); };
+    const A value = gradient.if_counted(gradient.label == c, Smoothed, weight, A(values[k]));
+    own[k * kSpanThreads] = T(gradient.label == kIgnored ? A(0) : value);
+  });
+}
+
+// For a span of any size, and logits of any strides.
+template <class T, class A>
+__device__ __forceinline__ void write_any_span(const SpansParams<A>& params, const Span& span,
+                                               T* target) {
+  constexpr int kBatch = 8;  // Loads in flight.
+  const View& logits = params.problem.logits.values;
+  for (int start = threadIdx.x; start < span.size; start += kBatch * kSpanThreads) {
+    const int count = ceil_div(span.size - start, kSpanThreads);
+    T values[kBatch] = {};
+    unrolled<kBatch>(count, [&](int k) {
+      const auto [x, c] = span.place(params.by_classes, start + k * kSpanThreads);
+      values[k] = *logits.at<T>(span.n, c, 0, span.first_x + x);
+    });
+    unrolled<kBatch>(count, [&](int k) {
+      const auto [x, c] = span.place(params.by_classes, start + k * kSpanThreads);
+      const Gradient<A> gradient = shared_memory<Gradient<A>>()[x];
+      target[start + k * kSpanThreads] = T(gradient.at(c, A(values[k]), params.problem.options));
+    });
+  }
+}
+
 template <class T, class A = Acc<T>>
 __global__ void __launch_bounds__(kSpanThreads, sizeof(A) == 8 ? 4 : 6)
     write_spans(const __grid_constant__ SpansParams<A> params) {
@@ -95,56 +142,34 @@ __global__ void __launch_bounds__(kSpanThreads, sizeof(A) == 8 ? 4 : 6)
   const View &logits = problem.logits.values, &result = problem.gradient;
   const int classes = problem.logits.classes();
   const bool dense = logits.stride[1] == 1 && logits.stride[3] == classes;
-  Gradient<A>* const gradients = shared_memory<Gradient<A>>();
   for (int64_t task = logits.size[0] * params.spans - 1 - blockIdx.x; task >= 0;
        task -= gridDim.x) {
     const int64_t n = task / params.spans, begin = (task - n * params.spans) * kSpan<T>;
-    const int64_t first_x = begin / classes;
-    const int first_class = int(begin - first_x * classes);
     const int size = int(std::min<int64_t>(logits.size[3] * classes - begin, int(kSpan<T>)));
-    const bool whole = dense && size == kSpan<T>;
+    const int64_t first_x = begin / classes;
+    const Span span{n, size, first_x, int(begin - first_x * classes)};
 
+    // The logits' loads are in flight while the pixels' gradients are made.
+    const bool whole = dense && size == kSpan<T>;
     T values[kSpanLoads<T>];
-    const Elements own{begin + threadIdx.x, kSpanThreads, kSpanLoads<T>};
-    if (whole) own.read<T>(logits.at<T>(n), values);
-    const int last_x = params.by_classes(first_class + size - 1).quotient;
+    if (whole) {
+      Elements{begin + threadIdx.x, kSpanThreads, kSpanLoads<T>}.read<T>(logits.at<T>(n), values);
+    }
+    const int last_x = span.place(params.by_classes, size - 1).quotient;
     for (int x = threadIdx.x; x <= last_x; x += kSpanThreads) {
       GradientInputs<A, 1> inputs;
       inputs.load(problem, PixelPlaces(problem, PixelRun<0, 1>{n, 0, first_x + x}));
-      gradients[x] = inputs.gradient(0, problem, Scaling<A>(*problem.totals));
+      shared_memory<Gradient<A>>()[x] = inputs.gradient(0, problem, Scaling<A>(*problem.totals));
     }
     __syncthreads();
 
-    T* const image = result.at<T>(n);
-    if (whole) {
-      const auto write = [&](bool smoothed) {
-        unrolled<kSpanLoads<T>>(kSpanLoads<T>, [&](int k) {
-          const auto [x, c] = params.by_classes(first_class + threadIdx.x + k * kSpanThreads);
-          const Gradient<A> gradient = gradients[x];
-          const auto weight = [&, c = c] { return problem.options.of(c); };
-          const A value = gradient.if_counted(gradient.label == c, smoothed, weight, A(values[k]));
-          image[own[k]] = T(gradient.label == kIgnored ? A(0) : value);
-        });
-      };
-      problem.options.spread != 0 ? write(true) : write(false);  // Each is compiled on its own.
+    T* const target = result.at<T>(n) + begin;
+    if (!whole) {
+      write_any_span(params, span, target);
+    } else if (problem.options.spread != 0) {
+      write_whole_span<true>(params, span, values, target);
     } else {
-      constexpr int kBatch = 8;
-      for (int start = threadIdx.x; start < size; start += kBatch * kSpanThreads) {
-        const int count = ceil_div(size - start, kSpanThreads);
-        const auto place = [&](int k) {
-          return params.by_classes(first_class + start + k * kSpanThreads);
-        };
-        T batch[kBatch] = {};
-        unrolled<kBatch>(count, [&](int k) {
-          const auto [x, c] = place(k);
-          batch[k] = *logits.at<T>(n, c, 0, first_x + x);
-        });
-        unrolled<kBatch>(count, [&](int k) {
-          const auto [x, c] = place(k);
-          image[begin + start + k * kSpanThreads] =
-              T(gradients[x].at(c, A(batch[k]), problem.options));
-        });
-      }
+      write_whole_span<false>(params, span, values, target);
     }
     __syncthreads();  // Before the next span's pixels replace these.
   }

@@ -12,6 +12,13 @@ constexpr int kThreads = 128;
 constexpr int kMaxTileRows = 8, kMaxTileColumns = 62;
 constexpr int kWantedBlocks = 1024;  // With fewer, tiles get fewer rows.
 
+// For some GPUs the compiler needs more registers than five blocks would leave it.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ == 900
+constexpr int kBlocksPerSm = 5;
+#else
+constexpr int kBlocksPerSm = 4;
+#endif
+
 // Classes go in fours: one access to shared memory moves a quad, and one branch skips it.
 constexpr int kQuad = 4;
 template <class A>
@@ -233,7 +240,7 @@ __device__ __forceinline__ void walk_down(const Params<A>& params, const Tile& t
 }
 
 template <class T, class A = Acc<T>>
-__global__ void __launch_bounds__(kThreads, sizeof(A) == 8 ? 3 : 5)
+__global__ void __launch_bounds__(kThreads, sizeof(A) == 8 ? 3 : kBlocksPerSm)
     write_resized(const __grid_constant__ Params<A> params) {
   const Logits& logits = params.problem.logits;
   const int64_t* const size = logits.values.size;
@@ -285,6 +292,10 @@ void backward_resized(const Problem& problem, Context& context) {
   dispatch_float(problem.gradient.dtype, [&]<class T>() {
     using A = Acc<T>;
     const int64_t* size = problem.gradient.size;
+    if (problem.logits.pixels() == 0) {  // There is no scale to resize by.
+      const int64_t bytes = size[0] * size[1] * size[2] * size[3] * sizeof(T);
+      return fill_bytes(context, problem.gradient.data, 0, bytes);
+    }
     const ResizeAxis<A> down = problem.logits.down<A>(), across = problem.logits.across<A>();
     // A tile's pixels, with those of the cell before it, are one column for each thread.
     const A columns = kThreads * across.scale - 1;

@@ -5,7 +5,8 @@
 // - `for_each(logits, f)` calls f(pixels) for the thread's share of the grid's `tasks`.
 // - `read_logits(map, f)` calls f(i, first, count, logit) for each group of classes of
 //   each pixel i, where logit(j) is that of class first + j. A pixel's groups come in order.
-//   Every thread of a warp must call it, whether or not it has pixels.
+//   Every thread of a warp must call it, whether or not it has pixels. From pixel `pixels.count`
+//   on, the logits are meaningless, and f may not be called.
 #pragma once
 
 #include "common/cuda/kernel.cuh"
@@ -189,8 +190,8 @@ struct StagedPixels : FlatPixels<StagedPixels<T>> {
   static constexpr int kSharedBytes = kSweepThreads / kWarp * sizeof(Stage);
   static constexpr int kBlocksPerSm = sizeof(A) == 8 ? 2 : 5;
 
-  // Pixels of up to one 32-byte sector are close enough together to be read directly.
-  static bool suits(const View& map) { return map.stride[1] == 1 && map.size[1] * sizeof(T) > 32; }
+  // Pixels of less than a 32-byte sector are close enough together to be read directly.
+  static bool suits(const View& map) { return map.stride[1] == 1 && map.size[1] * sizeof(T) >= 32; }
 
   template <class F>
   __device__ __forceinline__ void read_logits(const View& map, F f) const {
@@ -251,7 +252,7 @@ struct ResizedPixels : PixelRun<1, 0> {
 
   const T* corner;             // The upper left cell, in class 0.
   int64_t to_right, to_lower;  // Offsets to the other cells.
-  int rows;                    // The warp's `count`, which is 0 in a lane past the image's side.
+  int rows;                    // Like `count`, but not 0 in a lane past the image's side.
   A x_fraction, y_fractions[kPixels];
 
   static PYOPS_INLINE unsigned parts(const Logits& logits) {  // Tasks for each band.
@@ -298,7 +299,7 @@ struct ResizedPixels : PixelRun<1, 0> {
   __device__ __forceinline__ void read_logits(const View& map, F f) const {
     const T* cell = corner;
     for_groups({0, int(map.size[1])}, [&](int first, auto classes) {
-      T corners[4][classes];
+      T corners[4][classes];  // Upper left, upper right, lower left, lower right.
       unrolled<4>(4, [&](int k) {
         const int64_t offset = (k < 2 ? 0 : to_lower) + (k % 2 == 0 ? 0 : to_right);
         Elements{offset, map.stride[1], classes}.read<T>(cell, corners[k]);
