@@ -11,7 +11,7 @@ TOOLS = $(shell $(PYTHON) -c "import sysconfig; print(sysconfig.get_path('script
 CXX_SOURCES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 ENVIRONMENT = $(if $(filter .venv/%,$(PYTHON)),.venv/installed)
 
-.PHONY: install test fuzz bench wheel wheel-check lint format gpu-check
+.PHONY: install test fuzz bench tables wheel wheel-check lint format gpu-check
 
 install: $(ENVIRONMENT)
 	$(PYTHON) setup.py --quiet build_ext --inplace
@@ -43,6 +43,10 @@ wheel-check:
 
 bench: install
 	$(PYTHON) -m pyops bench --output "$(RESULTS)" $(ARGS)
+
+# Writes the docs' tables from the runs in bench/results.
+tables: $(ENVIRONMENT)
+	$(PYTHON) bench/tables.py
 
 lint: $(ENVIRONMENT)
 	$(PYTHON) -m ruff check .

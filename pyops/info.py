@@ -12,7 +12,15 @@ import pyops
 from pyops import _native
 from pyops._libraries import CUDA_PROBLEM, INSTRUCTION_SET, driver_version
 
-_PEERS = ("torchvision", "torchmetrics", "transformers", "onnxruntime", "pycocotools")
+_PEERS = (
+    "torchvision",
+    "torchmetrics",
+    "transformers",
+    "onnxruntime",
+    "pycocotools",
+    "hotcoco",
+    "openvino",
+)
 
 
 def _processor() -> str:

@@ -41,7 +41,7 @@ PYOPS_INLINE void exponentiate(const Problem& problem, const Targets<A>& targets
     PYOPS_UNROLL
     for (int v = 0; v < N; ++v) {
       const V logit = cpu::load(logits.at(c, v));
-      largest[v] = largest[v] < logit ? logit : largest[v];
+      largest[v] = running_max(largest[v], logit);
       cpu::store(held.at(c, v), logit);
     }
   }
@@ -60,7 +60,7 @@ PYOPS_INLINE void exponentiate(const Problem& problem, const Targets<A>& targets
     for (int v = 0; v < N; ++v) {
       cpu::prefetch(later.data, ahead + c * later.stride + v * cpu::kLanes<A>);
       const V logit = cpu::load(held.at(c, v));
-      const V exponential = Math<V>::exp(logit - largest[v]);
+      const V exponential = softmax_exp(logit - largest[v]);
       picked[v] = label[v] == A(c) ? logit : picked[v];
       sum[v] += exponential;
       cpu::store(held.at(c, v), exponential);

@@ -1,4 +1,4 @@
-// What the CUDA kernels read for a pixel, apart from its logits.
+// What the CUDA kernels read for a run of pixels, apart from its logits.
 #pragma once
 
 #include "common/cuda/logits.cuh"
@@ -6,23 +6,84 @@
 
 namespace pyops::cross_entropy {
 
+// A problem, with what the host can work out once for all threads.
 template <class A>
-__device__ __forceinline__ Target<A> target_at(const Problem& problem, int label, int64_t n,
-                                               int64_t y, int64_t x) {
-  const View& weights = problem.pixel_weight;
-  return {A(label), label < 0 ? A(1) : Weighting<A>(problem).of(label),
-          weights.data ? weights.read<A>(n, 0, y, x) : A(1)};
+struct DeviceProblem : Problem {
+  Weighting<A> options;
+  A *maxima, *sums;  // The two halves of the statistics, or null.
+
+  explicit DeviceProblem(const Problem& problem)
+      : Problem(problem),
+        options(problem),
+        maxima(static_cast<A*>(statistics)),
+        sums(maxima ? maxima + logits.pixels() : nullptr) {}
+};
+
+// They are 1 where there are none.
+template <class A, int N>
+__device__ __forceinline__ void read_pixel_weights(const View& map, const cuda::Elements& pixels,
+                                                   A (&weights)[N]) {
+  for (A& weight : weights) weight = 1;
+  if (!map.data) return;
+  switch (map.dtype) {
+    case DType::Float32:
+      return pixels.read<float>(map.data, weights);
+    case DType::Float64:
+      return pixels.read<double>(map.data, weights);
+    case DType::Float16:
+      return pixels.read<Half>(map.data, weights);
+    case DType::BFloat16:
+      return pixels.read<BFloat16>(map.data, weights);
+    default:
+      return pixels.read<uint8_t>(map.data, weights);
+  }
 }
 
 template <class A>
-__device__ __forceinline__ Gradient<A> gradient_at(const Problem& problem,
-                                                   const Weighting<A>& options,
-                                                   const Scaling<A>& scaling, int64_t n, int64_t y,
-                                                   int64_t x) {
-  const A* largest = static_cast<const A*>(problem.statistics) + problem.logits.flat(n, y, x);
-  return Gradient<A>::of(target_at<A>(problem, problem.target.read(n, y, x), n, y, x),
-                         *problem.upstream.at<A>(n, 0, y, x), *largest,
-                         largest[problem.logits.pixels()], options, scaling);
+__device__ __forceinline__ Target<A> target_of(int label, A pixel_weight,
+                                               const Weighting<A>& options) {
+  return {A(label), label < 0 ? A(1) : options.of(label), pixel_weight};
 }
+
+// Where a run of pixels lies in each map that backward reads.
+struct PixelPlaces {
+  cuda::Elements statistics, upstream, labels, pixel_weights;
+
+  template <class Run>
+  __device__ __forceinline__ PixelPlaces(const Problem& problem, const Run& pixels)
+      : statistics(pixels.flat(problem.logits)),
+        upstream(pixels.in(problem.upstream)),
+        labels(pixels.in(problem.target.values)),
+        pixel_weights(pixels.in(problem.pixel_weight)) {}
+
+  // Moves the run on by one pixel.
+  __device__ __forceinline__ void advance() {
+    statistics.first += statistics.step, upstream.first += upstream.step;
+    labels.first += labels.step, pixel_weights.first += pixel_weights.step;
+  }
+};
+
+// What the gradients of N pixels follow from. `load` only starts the loads, so that a kernel can do
+// other work before it asks for a gradient.
+template <class A, int N>
+struct GradientInputs {
+  int64_t labels[N] = {};
+  A pixel_weights[N] = {}, upstream[N] = {}, maxima[N] = {}, sums[N] = {};
+
+  __device__ __forceinline__ void load(const DeviceProblem<A>& problem, const PixelPlaces& places) {
+    places.statistics.read<A>(problem.maxima, maxima);
+    places.statistics.read<A>(problem.sums, sums);
+    places.upstream.read<A>(problem.upstream.data, upstream);
+    places.labels.read_integers(problem.target.values, labels);
+    read_pixel_weights(problem.pixel_weight, places.pixel_weights, pixel_weights);
+  }
+
+  __device__ __forceinline__ Gradient<A> gradient(int i, const DeviceProblem<A>& problem,
+                                                  const Scaling<A>& scaling) const {
+    const int label = problem.target.classify(labels[i]);
+    return Gradient<A>::of(target_of(label, pixel_weights[i], problem.options), upstream[i],
+                           maxima[i], sums[i], problem.options, scaling);
+  }
+};
 
 }  // namespace pyops::cross_entropy

@@ -9,6 +9,46 @@
 
 namespace pyops::cross_entropy {
 
+// exp(x) for x <= 0, or NaN. A GPU's one instruction flushes subnormal results to zero. They are
+// too small to matter in a softmax, and keeping them would take three more instructions.
+template <class V>
+PYOPS_INLINE V softmax_exp(V x) {
+#ifdef __CUDA_ARCH__
+  if constexpr (std::is_same_v<V, float>) {
+    constexpr float kLog2e = 1.4426950408889634f;
+    float power;
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * kLog2e));
+    return power;
+  }
+#endif
+  return Math<V>::exp(x);
+}
+
+// For a softmax's sum, which is at least 1. A GPU's exact division takes ten instructions, and many
+// more where the dividend is 0, as an ignored pixel's is. This is within two units in the last
+// place.
+template <class V>
+PYOPS_INLINE V divide_by_sum(V dividend, V sum) {
+#ifdef __CUDA_ARCH__
+  if constexpr (std::is_same_v<V, float>) {
+    float reciprocal;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(sum));
+    return dividend * reciprocal;
+  }
+#endif
+  return dividend / sum;
+}
+
+// Passes over an `x` that is NaN. `largest` never is.
+template <class V>
+PYOPS_INLINE V running_max(V largest, V x) {
+#ifdef __CUDA_ARCH__
+  return std::fmax(largest, x);
+#else
+  return largest < x ? x : largest;
+#endif
+}
+
 // The options, in the type of the arithmetic.
 template <class A>
 struct Weighting {
@@ -56,21 +96,22 @@ struct Softmax {
     weights = 0;
   }
 
-  template <class Count, class Logit>
-  PYOPS_INLINE void add(int first, Count count, Logit logit, V label, const Weighting<A>& options) {
+  // `options` is a Weighting, or has its `spread` and `of`.
+  template <class Count, class Logit, class Options>
+  PYOPS_INLINE void add(int first, Count count, Logit logit, V label, const Options& options) {
     V x[kGroup] = {}, top = largest, own = picked;
     const V offset = label - A(first);
     PYOPS_UNROLL
     for (int j = 0; j < kGroup; ++j) {
       if (j >= count) continue;
       x[j] = logit(j);
-      top = top < x[j] ? x[j] : top;
+      top = running_max(top, x[j]);
       own = offset == A(j) ? x[j] : own;
     }
-    V total = first == 0 ? V{} : sum * Math<V>::exp(largest - top);
+    V total = first == 0 ? V{} : sum * softmax_exp(largest - top);
     PYOPS_UNROLL
     for (int j = 0; j < kGroup; ++j) {
-      if (j < count) total += Math<V>::exp(x[j] - top);
+      if (j < count) total += softmax_exp(x[j] - top);
     }
     if (options.spread != 0) {
       V gap = first == 0 ? V{} : shortfall + weights * (top - largest);
@@ -138,7 +179,8 @@ struct Gradient {
     const V of_weight = scale * options.spread;
     const auto matters = target.counts() | (target.label == kWrong);
     return {matters ? target.label : splat<V>(A(kIgnored)), largest,
-            (of_target + of_weight * scaling.class_weights) / sum, of_target, of_weight};
+            divide_by_sum(of_target + of_weight * scaling.class_weights, sum), of_target,
+            of_weight};
   }
 
   PYOPS_INLINE V at(int c, V logit, const Weighting<A>& options) const {
@@ -148,17 +190,29 @@ struct Gradient {
   // For a class in each lane. weight() gives their weights.
   template <class Weight>
   PYOPS_INLINE V at(V c, Weight weight, V logit, const Weighting<A>& options) const {
-    return from_exponential(c, weight, Math<V>::exp(logit - largest), options);
+    return from_exponential(c, weight, softmax_exp(logit - largest), options);
   }
 
   // The same, given exp(logit - largest).
   template <class Weight>
   PYOPS_INLINE V from_exponential(V c, Weight weight, V exponential,
                                   const Weighting<A>& options) const {
-    V pull = label == c ? of_target : V{};
-    if (options.spread != 0) pull = Math<V>::multiply_add(weight(), of_weight, pull);
-    const V value = Math<V>::multiply_add(of_exp, exponential, -pull);
+    const V value = combine(label == c, options.spread != 0, weight, exponential);
     return label == kIgnored ? V{} : value;
+  }
+
+  // `at`, where the pixel is known not to be ignored.
+  template <class Mask, class Weight>
+  PYOPS_INLINE V if_counted(Mask is_target, bool smoothed, Weight weight, V logit) const {
+    return combine(is_target, smoothed, weight, softmax_exp(logit - largest));
+  }
+
+ private:
+  template <class Mask, class Weight>
+  PYOPS_INLINE V combine(Mask is_target, bool smoothed, Weight weight, V exponential) const {
+    V pull = is_target ? of_target : V{};
+    if (smoothed) pull = Math<V>::multiply_add(weight(), of_weight, pull);
+    return Math<V>::multiply_add(of_exp, exponential, -pull);
   }
 };
 

@@ -1,8 +1,12 @@
-// Walking over logits of any layout, resized or not. A thread holds kPixels pixels and loads a
-// group of classes of them all at once, which keeps many loads in flight.
+// Walking over logits of any layout, resized or not. A thread holds kPixels pixels and loads many
+// of their logits at once, which keeps the memory busy.
 //
-// FlatPixels and ResizedPixels have one interface. `for_each` gives each thread of the grid its
-// share, and every thread of a warp takes part in each `load`, whether or not it has pixels.
+// PlanarPixels, StagedPixels and ResizedPixels have one interface:
+// - `for_each(logits, f)` calls f(pixels) for the thread's share of the grid's `tasks`.
+// - `read_logits(map, f)` calls f(i, first, count, logit) for each group of classes of
+//   each pixel i, where logit(j) is that of class first + j. A pixel's groups come in order.
+//   Every thread of a warp must call it, whether or not it has pixels. From pixel `pixels.count`
+//   on, the logits are meaningless, and f may not be called.
 #pragma once
 
 #include "common/cuda/kernel.cuh"
@@ -12,9 +16,6 @@ namespace pyops::cuda {
 
 constexpr int kPixels = 4;
 constexpr int kSweepThreads = 128;
-
-template <class A>
-using GroupValues = A[kGroup][kPixels];
 
 template <class F>
 __device__ __forceinline__ void for_pixels(F f) {
@@ -26,174 +27,294 @@ __device__ __forceinline__ void for_classes(int count, F f) {
   unrolled<kGroup>(count, f);
 }
 
-// Neighbours in one image.
-template <class T>
-struct FlatPixels {
-  using A = Acc<T>;
-  static constexpr int kWarpPixels = kWarp * kPixels, kBlockPixels = kSweepThreads * kPixels;
-  // Where a warp turns runs of classes into runs of pixels. The padding spreads them over the
-  // banks.
-  using Stage = A[kGroup][kWarpPixels + kPixels];
-
-  int64_t n, first_x;
-  int count;       // Of this thread's pixels.
-  int warp_count;  // Of its warp's.
-
-  static PYOPS_INLINE bool is_staged(const View& map) {
-    return map.stride[1] == 1 && map.stride[3] != 1;
+// Calls f(first, count) for groups of kGroup classes, and for the rest in at most two smaller ones.
+// Every count is a compile-time constant, since an instruction that is predicated off takes as long
+// to issue as any other. Every layout has the same groups, and so rounds alike.
+template <class F>
+__device__ __forceinline__ void for_groups(Range classes, F f) {
+  static_assert(kGroup == 8);
+  int first = classes.begin;
+#pragma unroll 1
+  for (; first + kGroup <= classes.end; first += kGroup) {
+    f(first, std::integral_constant<int, kGroup>());
   }
-  static PYOPS_INLINE int shared_bytes(const View& map) {
-    return is_staged(map) ? kSweepThreads / kWarp * sizeof(Stage) : 0;
+  if (first + 4 <= classes.end) {
+    f(first, std::integral_constant<int, 4>());
+    first += 4;
+  }
+  const int rest = classes.end - first;
+  if (rest == 3) {
+    f(first, std::integral_constant<int, 3>());
+  } else if (rest == 2) {
+    f(first, std::integral_constant<int, 2>());
+  } else if (rest == 1) {
+    f(first, std::integral_constant<int, 1>());
+  }
+}
+
+// `warp_index`, in a form that the compiler knows to be the same in every lane. Branches that
+// depend on it then need no code to bring the lanes together again.
+__device__ __forceinline__ int uniform_warp_index() {
+  return __shfl_sync(kAllLanes, warp_index(), 0);
+}
+
+// Evenly spaced elements of an array. Reads leave the values past `count` alone.
+struct Elements {
+  int64_t first, step;
+  int count;
+
+  template <class Stored, class R, int N>
+  __device__ __forceinline__ void read(const void* data, R (&values)[N]) const {
+    const Stored* source = static_cast<const Stored*>(data) + first;
+    unrolled<N>(N, [&](int i) {
+      if (i < count) values[i] = R(*source);
+      source += step;
+    });
+  }
+
+  // The branch on the type is taken once, so that the loads are in flight together.
+  template <int N>
+  __device__ __forceinline__ void read_integers(const View& map, int64_t (&values)[N]) const {
+    if (map.dtype == DType::Int64) return read<int64_t>(map.data, values);
+    dispatch_integer(map.dtype, [&](auto zero) { read<decltype(zero)>(map.data, values); });
+  }
+
+  template <class R, int N>
+  __device__ __forceinline__ void write(R* data, const R (&values)[N]) const {
+    R* target = data + first;
+    unrolled<N>(N, [&](int i) {
+      if (i < count) *target = values[i];
+      target += step;
+    });
+  }
+
+  __device__ __forceinline__ int64_t operator[](int i) const { return first + i * step; }
+};
+
+// Pixels of one image, from (y, x) on, each `Down` rows and `Across` columns from the last.
+template <int Down, int Across>
+struct PixelRun {
+  int64_t n;
+  int y;
+  int64_t x;
+  int count = 1;
+
+  // Where they are in a map that has one value for each pixel.
+  __device__ __forceinline__ Elements in(const View& map) const {
+    return {n * map.stride[0] + y * map.stride[2] + x * map.stride[3],
+            Down * map.stride[2] + Across * map.stride[3], count};
+  }
+
+  // Their flat indices.
+  __device__ __forceinline__ Elements flat(const Logits& logits) const {
+    return {logits.flat(n, y, x), Down * logits.width + Across, count};
+  }
+};
+
+// The pixels of logits that are not resized. A warp has kWarpPixels neighbours, and adjacent lanes
+// have adjacent ones, so that accesses coalesce whatever the image's size and alignment.
+template <class Pixels>
+struct FlatPixels : PixelRun<0, kWarp> {
+  static constexpr int kWarpPixels = kWarp * kPixels, kBlockPixels = kSweepThreads * kPixels;
+
+  static PYOPS_INLINE int64_t blocks_per_image(const Logits& logits) {
+    return ceil_div(uint64_t(logits.width), kBlockPixels);
   }
   static PYOPS_INLINE int64_t tasks(const Logits& logits) {
-    return logits.values.size[0] * ceil_div(logits.width, kBlockPixels);
+    return logits.values.size[0] * blocks_per_image(logits);
+  }
+
+  template <class F>
+  static __device__ __forceinline__ void for_task(const Logits& logits, int64_t task, F f) {
+    const int64_t per_image = blocks_per_image(logits), n = task / per_image;
+    const int64_t x = (task - n * per_image) * kBlockPixels + uniform_warp_index() * kWarpPixels;
+    if (x >= logits.width) return;
+    Pixels pixels;
+    pixels.n = n, pixels.y = 0, pixels.x = x + lane_index();
+    pixels.warp_count = int(std::min<int64_t>(logits.width - x, int(kWarpPixels)));
+    pixels.count = ceil_div(pixels.warp_count - lane_index(), kWarp);
+    f(pixels);
   }
 
   template <class F>
   static __device__ __forceinline__ void for_each(const Logits& logits, F f) {
-    const int64_t per_image = ceil_div(logits.width, kBlockPixels), end = tasks(logits);
-    for (int64_t task = blockIdx.x; task < end; task += gridDim.x) {
-      const int64_t n = task / per_image;
-      const int64_t x = (task - n * per_image) * kBlockPixels + warp_index() * kWarpPixels;
-      if (x >= logits.width) continue;
-      const int in_warp = int(std::min<int64_t>(logits.width - x, int(kWarpPixels)));
-      const int before = lane_index() * kPixels;
-      f(FlatPixels{n, x + before, std::min(in_warp - before, int(kPixels)), in_warp});
+    for (int64_t task = blockIdx.x, end = tasks(logits); task < end; task += gridDim.x) {
+      for_task(logits, task, f);
     }
   }
 
-  __device__ __forceinline__ int y(int) const { return 0; }
-  __device__ __forceinline__ int64_t x(int i) const { return first_x + i; }
+  int warp_count;  // Of the whole warp's pixels.
+};
 
-  __device__ __forceinline__ void load(const View& map, int first, int classes,
-                                       GroupValues<A>& values) const {
-    if (is_staged(map)) {
-      Stage& stage = shared_memory<Stage>()[warp_index()];
-      __syncwarp();  // Lanes may still be reading the last group.
-      for_staged(map, first, classes, [&](const T* source, A& slot) { slot = A(*source); });
-      __syncwarp();
-      for_classes(classes, [&](int j) {
-        const auto four = load_vector<kPixels>(&stage[j][lane_index() * kPixels]);
-        for_pixels([&](int i) { values[j][i] = four.item[i]; });
+// Reads logits of any strides straight into registers. It is best where each class is a plane.
+template <class T>
+struct PlanarPixels : FlatPixels<PlanarPixels<T>> {
+  using A = Acc<T>;
+  static constexpr int kSharedBytes = 0, kBlocksPerSm = sizeof(A) == 8 ? 2 : 5;
+
+  // Loads `Count` classes from `first` on.
+  template <int Count>
+  __device__ __forceinline__ void load(const View& map, int first,
+                                       T (&values)[Count][kPixels]) const {
+    const T* plane = map.at<T>(this->n, 0, 0, this->x) + first * map.stride[1];
+    const auto load_planes = [&](Elements pixels) {
+      for_classes(Count, [&](int j) {
+        for_pixels([&](int i) { values[j][i] = T{}; });
+        pixels.read<T>(plane, values[j]);
+        plane += map.stride[1];
       });
-    } else if (has_vectors(map)) {
-      for_classes(classes, [&](int j) {
-        const auto four = load_vector<kPixels>(map.at<T>(n, first + j, 0, first_x));
-        for_pixels([&](int i) { values[j][i] = A(four.item[i]); });
-      });
+    };
+    if (map.stride[3] == 1 && this->warp_count == this->kWarpPixels) {
+      load_planes({0, kWarp, kPixels});  // With a constant step, a class needs only one address.
     } else {
-      for_classes(classes, [&](int j) {
-        for_pixels(
-            [&](int i) { values[j][i] = i < count ? A(*map.at<T>(n, first + j, 0, x(i))) : 0; });
-      });
+      load_planes({0, kWarp * map.stride[3], this->count});
     }
   }
 
-  __device__ __forceinline__ void store(const View& map, int first, int classes,
-                                        const GroupValues<A>& values) const {
-    if (is_staged(map)) {
-      Stage& stage = shared_memory<Stage>()[warp_index()];
-      __syncwarp();
-      for_classes(classes, [&](int j) {
-        *aligned_cast<Vector<A, kPixels>>(&stage[j][lane_index() * kPixels]) = pack<A>(values[j]);
-      });
-      __syncwarp();
-      for_staged(map, first, classes, [&](T* target, const A& slot) { *target = T(slot); });
-    } else if (has_vectors(map)) {
-      for_classes(classes, [&](int j) {
-        store_vector(map.at<T>(n, first + j, 0, first_x), pack<T>(values[j]));
-      });
-    } else {
-      for_classes(classes, [&](int j) {
-        for_pixels([&](int i) {
-          if (i < count) *map.at<T>(n, first + j, 0, x(i)) = T(values[j][i]);
+  template <class F>
+  __device__ __forceinline__ void read_logits(const View& map, F f) const {
+    for_groups({0, int(map.size[1])}, [&](int first, auto count) {
+      T values[count][kPixels];
+      load(map, first, values);
+      for_pixels([&](int i) { f(i, first, count, [&](int j) { return A(values[j][i]); }); });
+    });
+  }
+};
+
+// For logits whose classes are adjacent. A warp loads a square of pixels and classes with a class
+// in each lane, and turns it in shared memory.
+template <class T>
+struct StagedPixels : FlatPixels<StagedPixels<T>> {
+  using A = Acc<T>;
+  using Stage = T[kWarp][kWarp + 16 / sizeof(T)];  // The padding spreads the pixels over the banks.
+  static constexpr int kSharedBytes = kSweepThreads / kWarp * sizeof(Stage);
+  static constexpr int kBlocksPerSm = sizeof(A) == 8 ? 2 : 5;
+
+  // Pixels of less than a 32-byte sector are close enough together to be read directly.
+  static bool suits(const View& map) { return map.stride[1] == 1 && map.size[1] * sizeof(T) >= 32; }
+
+  template <class F>
+  __device__ __forceinline__ void read_logits(const View& map, F f) const {
+    Stage& stage = shared_memory<Stage>()[warp_index()];
+    const int lane = lane_index(), classes = int(map.size[1]);
+    for_pixels([&](int i) {
+      const int rows = this->warp_count - i * kWarp;
+      if (rows <= 0) return;
+      const T* const corner = map.at<T>(this->n, 0, 0, this->x - lane + i * kWarp);
+      for (int begin = 0; begin < classes; begin += kWarp) {
+        __syncwarp();  // Lanes may still be reading the last square.
+        if (begin + lane < classes) fill_column(stage, corner, {begin + lane, map.stride[3], rows});
+        __syncwarp();
+        for_groups({begin, std::min(begin + kWarp, classes)}, [&](int first, auto count) {
+          const auto group = load_vector<(count > 4 ? kGroup : 4)>(&stage[lane][first - begin]);
+          f(i, first, count, [&](int j) { return A(group.item[j]); });
         });
-      });
-    }
+      }
+    });
   }
 
  private:
-  __device__ __forceinline__ bool has_vectors(const View& map) const {
-    const uintptr_t address = reinterpret_cast<uintptr_t>(map.at<T>(n)) | map.stride[1] * sizeof(T);
-    return count == kPixels && map.stride[3] == 1 && address % alignof(Vector<T, kPixels>) == 0;
-  }
-
-  template <class U>
-  static __device__ __forceinline__ Vector<U, kPixels> pack(const A (&values)[kPixels]) {
-    Vector<U, kPixels> vector;
-    for_pixels([&](int i) { vector.item[i] = U(values[i]); });
-    return vector;
-  }
-
-  // Calls f(element, its slot in the stage) over the warp's pixels, with classes on adjacent lanes.
-  template <class F>
-  __device__ __forceinline__ void for_staged(const View& map, int first, int classes, F f) const {
-    constexpr int kStep = kWarp / kGroup;
-    const int j = lane_index() % kGroup, pixel = lane_index() / kGroup;
-    if (j >= classes) return;
-    T* const element = map.at<T>(n, first + j, 0, first_x - lane_index() * kPixels);
-    A* const slots = shared_memory<Stage>()[warp_index()][j];
-#pragma unroll 8
-    for (int i = pixel; i < warp_count; i += kStep) f(element + i * map.stride[3], slots[i]);
+  static __device__ __forceinline__ void fill_column(Stage& stage, const T* corner, Elements rows) {
+    const int lane = lane_index();
+    if (rows.count < kWarp) {
+#pragma unroll 4
+      for (int row = 0; row < rows.count; ++row) stage[row][lane] = corner[rows[row]];
+      return;
+    }
+    T column[kWarp];
+    rows.read<T>(corner, column);
+    unrolled<kWarp>(kWarp, [&](int row) { stage[row][lane] = column[row]; });
   }
 };
+
+// `axis.first_pixel(cell)`, in a step or two from an estimate.
+template <class A>
+__device__ __forceinline__ int first_pixel_of(const ResizeAxis<A>& axis, int cell) {
+  if (cell <= 0 || cell >= axis.cells) return cell <= 0 ? 0 : axis.pixels;
+  int pixel = clamp_to_int(std::ceil((cell + axis.half) / axis.scale - axis.half), 0, axis.pixels);
+  while (pixel > 0 && axis.sample(pixel - 1).cell >= cell) --pixel;
+  while (pixel < axis.pixels && axis.sample(pixel).cell < cell) ++pixel;
+  return pixel;
+}
+
+// `interpolate`, with the same bits, as one multiplication and one predicated multiply-add.
+template <class A>
+__device__ __forceinline__ A lerp(A first, A second, A fraction) {
+  return add_weighted((1 - fraction) * first, fraction, second);
+}
 
 // Rows of one column that lie between the same two rows of logits, so that a class costs four loads
 // for them all. Neighbouring threads read the same cells, which the first-level cache serves.
 template <class T>
-struct ResizedPixels {
+struct ResizedPixels : PixelRun<1, 0> {
   using A = Acc<T>;
+  static constexpr int kSharedBytes = 0, kBlocksPerSm = sizeof(A) == 8 ? 2 : 4;
 
-  int64_t n;
-  int first_y, column, count;
   const T* corner;             // The upper left cell, in class 0.
   int64_t to_right, to_lower;  // Offsets to the other cells.
-  A across, down[kPixels];     // Fractions.
+  int rows;                    // Like `count`, but not 0 in a lane past the image's side.
+  A x_fraction, y_fractions[kPixels];
 
-  static PYOPS_INLINE int shared_bytes(const View&) { return 0; }
-  static PYOPS_INLINE int parts(const Logits& logits) {  // Tasks for each band.
-    return int(ceil_div(logits.height, logits.values.size[2] * kPixels));
+  static PYOPS_INLINE unsigned parts(const Logits& logits) {  // Tasks for each band.
+    return ceil_div(unsigned(logits.height), logits.values.size[2] * kPixels);
+  }
+  static PYOPS_INLINE unsigned strips(const Logits& logits) {
+    return ceil_div(unsigned(logits.width), kSweepThreads);
   }
   static PYOPS_INLINE int64_t tasks(const Logits& logits) {
-    return logits.values.size[0] * logits.values.size[2] * parts(logits) *
-           ceil_div(logits.width, kSweepThreads);
+    return logits.values.size[0] * logits.values.size[2] * parts(logits) * strips(logits);
   }
 
   template <class F>
   static __device__ __forceinline__ void for_each(const Logits& logits, F f) {
     const View& map = logits.values;
-    const ResizeAxis<A> rows = logits.down<A>(), columns = logits.across<A>();
-    const int strips = ceil_div(columns.pixels, kSweepThreads), splits = parts(logits);
+    const ResizeAxis<A> down = logits.down<A>(), across = logits.across<A>();
+    const unsigned splits = parts(logits), per_image = down.cells * splits;
     for (int64_t task = blockIdx.x, end = tasks(logits); task < end; task += gridDim.x) {
-      const int64_t line = task / strips, n = line / (rows.cells * splits);
-      const int part = int(line - n * rows.cells * splits), cell = part / splits;
-      const int column = int(task - line * strips) * kSweepThreads + threadIdx.x;
-      if (column >= columns.pixels) continue;
-      const Sample<A> sample = columns.sample(column);
+      const int64_t line = task / strips(logits), n = line / per_image;
+      const unsigned part = unsigned(line - n * per_image);
+      const int cell = part / splits, strip = int(task - line * strips(logits));
+      const int warp_x = strip * kSweepThreads + uniform_warp_index() * kWarp;
+      if (warp_x >= across.pixels) continue;
+      const int x = warp_x + lane_index();
+      // Two lanes find the two ends of the band of pixels that lie in this row of cells.
+      const int edge = first_pixel_of(down, cell + lane_index() % 2);
+      const Range band{__shfl_sync(kAllLanes, edge, 0), __shfl_sync(kAllLanes, edge, 1)};
+      const Sample<A> column = across.sample(x);
       ResizedPixels pixels;
-      pixels.n = n, pixels.column = column, pixels.across = sample.fraction;
-      pixels.corner = map.at<T>(n, 0, cell, sample.cell);
-      pixels.to_right = (columns.next(sample.cell) - sample.cell) * map.stride[3];
-      pixels.to_lower = (rows.next(cell) - cell) * map.stride[2];
-      const Range band = rows.band(cell);
+      pixels.n = n, pixels.x = x, pixels.x_fraction = column.fraction;
+      pixels.corner = map.at<T>(n, 0, cell, column.cell);
+      pixels.to_right = column.cell + 1 < across.cells ? map.stride[3] : 0;
+      pixels.to_lower = cell + 1 < down.cells ? map.stride[2] : 0;
       for (int y = band.begin + part % splits * kPixels; y < band.end; y += splits * kPixels) {
-        pixels.first_y = y, pixels.count = std::min(band.end - y, int(kPixels));
-        for_pixels([&](int i) { pixels.down[i] = rows.sample(y + i).fraction; });
+        pixels.y = y, pixels.rows = std::min(band.end - y, int(kPixels));
+        pixels.count = x < across.pixels ? pixels.rows : 0;
+        for_pixels([&](int i) { pixels.y_fractions[i] = down.sample(y + i).fraction; });
         f(pixels);
       }
     }
   }
 
-  __device__ __forceinline__ int y(int i) const { return first_y + i; }
-  __device__ __forceinline__ int x(int) const { return column; }
-
-  __device__ __forceinline__ void load(const View& map, int first, int classes,
-                                       GroupValues<A>& values) const {
-    for_classes(classes, [&](int j) {
-      const T *upper = corner + (first + j) * map.stride[1], *lower = upper + to_lower;
-      const A top = interpolate(A(*upper), A(upper[to_right]), across);
-      const A bottom = interpolate(A(*lower), A(lower[to_right]), across);
-      for_pixels([&](int i) { values[j][i] = interpolate(top, bottom, down[i]); });
+  template <class F>
+  __device__ __forceinline__ void read_logits(const View& map, F f) const {
+    const T* cell = corner;
+    for_groups({0, int(map.size[1])}, [&](int first, auto classes) {
+      T corners[4][classes];  // Upper left, upper right, lower left, lower right.
+      unrolled<4>(4, [&](int k) {
+        const int64_t offset = (k < 2 ? 0 : to_lower) + (k % 2 == 0 ? 0 : to_right);
+        Elements{offset, map.stride[1], classes}.read<T>(cell, corners[k]);
+      });
+      cell += classes * map.stride[1];
+      A upper[classes], lower[classes];
+      for_classes(classes, [&](int j) {
+        upper[j] = lerp(A(corners[0][j]), A(corners[1][j]), x_fraction);
+        lower[j] = lerp(A(corners[2][j]), A(corners[3][j]), x_fraction);
+      });
+      const auto give = [&](int i) {
+        f(i, first, classes, [&](int j) { return lerp(upper[j], lower[j], y_fractions[i]); });
+      };
+      give(0), give(1);
+      if (rows > 2) give(2), give(3);  // At a scale of two, bands have only two rows.
     });
   }
 };
@@ -210,7 +331,8 @@ template <class F>
 void dispatch_pixels(const Logits& logits, F&& f) {
   dispatch_float(logits.values.dtype, [&]<class T>() {
     if (logits.resized) return f.template operator()<ResizedPixels<T>>();
-    f.template operator()<FlatPixels<T>>();
+    if (StagedPixels<T>::suits(logits.values)) return f.template operator()<StagedPixels<T>>();
+    f.template operator()<PlanarPixels<T>>();
   });
 }
 

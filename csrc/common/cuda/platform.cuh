@@ -1,5 +1,5 @@
 // The few things that only nvcc can compile. The test emulator supplies its own version of this
-// file, so kernels use no <<<>>>, __shared__ or inline PTX outside it.
+// file, so kernels use no <<<>>> or __shared__ outside it, and inline PTX only under __CUDA_ARCH__.
 #pragma once
 
 #include <cuda_runtime.h>

@@ -107,7 +107,8 @@ def counting(
     total = torch.zeros(classes, classes, dtype=torch.int64, device=device)
 
     def accumulate(prediction: Tensor, target: Tensor) -> Tensor:
-        return total.zero_().add_(plain(prediction, target))
+        counts = plain(prediction, target)
+        return total.zero_().add_(counts)
 
     functions: dict[str, Function] = {
         OURS: style.either(
