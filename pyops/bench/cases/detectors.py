@@ -119,10 +119,11 @@ def training(device: torch.device, photo: Tensor, objects: int = 4) -> Workload:
     }
     patched = copy.deepcopy(stock)
     pyops.patch(patched)
-    ours, theirs = [
-        _training.step(model, lambda model: sum(model([pixels], [target]).values()))
-        for model in (patched, stock)
-    ]
+
+    def loss(model: nn.Module) -> Tensor:
+        return torch.stack(list(model([pixels], [target]).values())).sum()
+
+    ours, theirs = [_training.step(model, loss) for model in (patched, stock)]
     return Workload(ours, {STOCK: theirs}, compare=_training.same_step)
 
 
