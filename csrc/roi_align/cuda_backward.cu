@@ -1,151 +1,89 @@
-// RoIAlign backward on CUDA, as a gather. A block owns a tile of one map for a slab of channels.
-// It visits the boxes that touch the tile in their order, sums in registers, and writes each
-// element once: no floating-point atomics, no pass to zero the gradient, the same bits every run.
+// RoIAlign backward on CUDA, as a gather. A warp sums one row of a tile for a slab of channels, in
+// registers and in the boxes' order, and each element is written once: no floating-point atomics,
+// no pass to zero the gradient, the same bits every run.
 //
-//   place_boxes   each box's geometry and footprint, and the range of boxes on each map
-//   repack_grad   the incoming gradient as [box][bin][channel], unless it is so already
-//   gather_tiles  all tiles of all levels
-#include "common/cuda/kernel.cuh"
-#include "roi_align/math.h"
+// A block takes the rows of one tile. A crowded tile gets a block for each row instead, whose warps
+// take the boxes in turn and then add their sums in a fixed order. Those blocks start first.
+#include "roi_align/cuda_layout.cuh"
+#include "roi_align/cuda_tiles.cuh"
 
 namespace pyops::roi_align {
 namespace {
 
 using namespace cuda;
 
-constexpr int kTile = 8;  // A warp has one row of the tile; a thread, that row for a few channels.
-constexpr int kThreads = kTile * kWarp;
+constexpr int kWarps = kTile;
+constexpr int kThreads = kWarps * kWarp;
 constexpr int kThreadChannels = 4;
 constexpr int kSlab = kWarp * kThreadChannels;
-constexpr int kBatch = kThreads / (2 * kTile);  // Boxes whose weights are worked out together.
-constexpr int kWindow = 16;                     // Bins per axis whose weights are held at once.
-constexpr int kBinsInFlight = 4;                // Bins loaded before the first is used.
-constexpr int kRepackBins = 64;
+constexpr int kTermsInFlight = 4;      // Bins loaded before the first is used.
+constexpr int kCrowdedRowBlocks = 512;  // Blocks added to each slab's for the crowded rows.
 
-struct Footprint {
-  Range rows, columns;
-  int image, level;
-};
-
-// The boxes on one map are among [first, box_count - after). Both start at their largest value.
-struct BoxRange {
-  unsigned first, after;
-};
-
-template <class T>
-struct Params {
-  Problem problem;
-  Region<Acc<T>>* regions;  // [K]
-  Footprint* footprints;    // [K]
-  BoxRange* ranges;         // [levels][N]
-  View grad;                // problem.pooled with channel vectors, padded with zeros.
-  // Tiles are numbered from the coarsest level, whose tiles meet the most boxes and so start first.
-  int64_t first_tile[kMaxLevels];
-  int64_t tiles;
-};
-
-template <class T>
-__global__ void __launch_bounds__(kThreads) place_boxes(const __grid_constant__ Params<T> params) {
-  const Problem& problem = params.problem;
-  const int k = blockIdx.x * kThreads + threadIdx.x;
-  if (k >= problem.box_count()) return;
-  const auto region = locate<Acc<T>>(problem, k, [](const WrongValue&) {});
-  params.regions[k] = region;
-  params.footprints[k] = {region.y.footprint(problem.bins_y()),
-                          region.x.footprint(problem.bins_x()), region.image, region.level};
-  if (!region.valid()) return;
-  BoxRange& range = params.ranges[region.level * problem.images() + region.image];
-  atomicMin(&range.first, unsigned(k));
-  atomicMin(&range.after, unsigned(problem.box_count() - 1 - k));
-}
-
-template <class T>
-using RepackStage = T[kWarp][kRepackBins + 1];
-
-template <class T>
-__global__ void __launch_bounds__(kThreads) repack_grad(const __grid_constant__ Params<T> params) {
-  const Problem& problem = params.problem;
-  const int bins_x = problem.bins_x(), bins = problem.bins_y() * bins_x;
-  const int padded = int(params.grad.size[1]);
-  RepackStage<T>& stage = *shared_memory<RepackStage<T>>();
-
-  for (int64_t slab = int64_t(blockIdx.y) * kWarp; slab < padded;
-       slab += int64_t(gridDim.y) * kWarp) {
-    for (int first = 0; first < bins; first += kRepackBins) {
-      const int count = std::min(bins - first, +kRepackBins);
-      for (int bin = lane_index(); bin < count; bin += kWarp) {
-        const int i = (first + bin) / bins_x, j = (first + bin) % bins_x;
-#pragma unroll
-        for (int step = 0; step < kWarp; step += kTile) {
-          const int c = step + warp_index();
-          stage[c][bin] = slab + c < problem.channels()
-                              ? *problem.pooled.at<T>(blockIdx.x, slab + c, i, j)
-                              : T(0.0f);
-        }
-      }
-      __syncthreads();
-      for (int bin = warp_index(); bin < count && slab + lane_index() < padded; bin += kTile) {
-        *params.grad.template at<T>(blockIdx.x, slab + lane_index(), 0, first + bin) =
-            stage[lane_index()][bin];
-      }
-      __syncthreads();  // The next pass overwrites the stage.
-    }
-  }
-}
-
-// One box's weights on the tile, for a window of its bins.
 template <class A>
-struct Weights {
-  Vector<A, kTile> across[kWindow];
-  A down[kWindow][kTile];
-  Range bin_rows[kTile];  // Each tile row has a window of its own.
-  Range bin_columns;
-  int box;
+struct Params {
+  Tiling<A> tiling;
+  View grad;  // problem.pooled with channel vectors, padded with zeros.
+  int slabs;
+};
+
+// The bins of one box that may reach a row of a tile. A warp numbers the bins of 32 boxes in a row.
+struct Patch {
+  int64_t first_bin;
+  int box, top, left, width;
+};
+
+// One bin's share of a row of a tile.
+struct alignas(16) Term {
+  int64_t offset;   // Of the bin in the incoming gradient, in bytes.
+  unsigned pixels;  // A bit for each pixel on which the bin has weight.
+  int lane;         // Whose weights these are.
+};
+
+template <class A>
+using Sums = Vector<A, kThreadChannels>[kTile];
+
+template <class A>
+union WarpShared {
+  struct {
+    Vector<A, kTile> weights[kWarp];
+    Term terms[kWarp];
+    Patch patches[kWarp];
+  } work;
+  A stage[kWarp][kTile + 1];  // For the final transposition; padded against bank conflicts.
 };
 
 template <class A>
 struct Shared {
   union {
-    Weights<A> weights[kBatch];
-    A stage[kTile][kWarp][kTile + 1];  // For the final transposition; padded against conflicts.
+    WarpShared<A> of_warp[kWarps];
+    Vector<A, kThreadChannels> partial_sums[kWarps / 2][kTile][kWarp];
   };
   int hits[kThreads];
-  int hits_by_warp[kTile];
+  int hits_by_warp[kWarps];
 };
 
-struct Tile {
-  int level, image, y, x;
-};
-
-template <class T>
-__device__ __forceinline__ Tile find_tile(const Params<T>& params, int64_t number) {
-  int level = 0;
-  while (number < params.first_tile[level]) ++level;
-  const View& map = params.problem.level[level].map;
-  const int across = ceil_div(int(map.size[3]), kTile), down = ceil_div(int(map.size[2]), kTile);
-  number -= params.first_tile[level];
-  const int64_t row = number / across;
-  return {level, int(row / down), int(row % down) * kTile, int(number - row * across) * kTile};
+__device__ __forceinline__ int votes_before_lane(unsigned votes) {
+  return __popc(votes & ((1u << lane_index()) - 1));
 }
 
-// Lists, in order, the boxes among the kThreads from `first` on that touch the tile.
-template <class T>
-__device__ __forceinline__ int find_hits(const Params<T>& params, const Tile& tile, int first,
-                                         int end, Shared<Acc<T>>& shared) {
+// Lists, in order, the boxes among the kThreads from `first` on that touch `rows` of the tile.
+template <class A>
+__device__ __forceinline__ int find_hits(const Tiling<A>& tiling, const Tile& tile, Range rows,
+                                         int first, int end, Shared<A>& shared) {
   const int k = first + threadIdx.x;
   bool hit = false;
   if (k < end) {
-    const Footprint box = params.footprints[k];
-    hit = box.level == tile.level && box.image == tile.image &&
-          !box.rows.intersect({tile.y, tile.y + kTile}).empty() &&
+    const Footprint box = tiling.footprints[k];
+    hit = (box.level == tile.level) & (box.image == tile.image) &
+          !box.rows.intersect(rows).empty() &
           !box.columns.intersect({tile.x, tile.x + kTile}).empty();
   }
   const unsigned votes = __ballot_sync(kAllLanes, hit);
   if (lane_index() == 0) shared.hits_by_warp[warp_index()] = __popc(votes);
   __syncthreads();
-  int before = __popc(votes & ((1u << lane_index()) - 1)), total = 0;
+  int before = votes_before_lane(votes), total = 0;
 #pragma unroll
-  for (int warp = 0; warp < kTile; ++warp) {
+  for (int warp = 0; warp < kWarps; ++warp) {
     if (warp < warp_index()) before += shared.hits_by_warp[warp];
     total += shared.hits_by_warp[warp];
   }
@@ -154,103 +92,135 @@ __device__ __forceinline__ int find_hits(const Params<T>& params, const Tile& ti
   return total;
 }
 
+// Each lane finds the patch of its box, if it has one, on the kTile pixels from (y, x) on. Returns
+// the number of bins in all the patches.
 template <class A>
-using Sums = A[kTile][kThreadChannels];
-
-// Adds one window of one box to this thread's row of the tile. All branches are the same across
-// the warp. Zero weights are skipped, so an infinite gradient reaches only the pixels it belongs
-// to.
-template <class T, class A>
-__device__ __forceinline__ void add_window(const View& grad, int channel, const Weights<A>& weights,
-                                           Sums<A>& sums) {
-  const Range rows = weights.bin_rows[warp_index()], columns = weights.bin_columns;
-  for (int i = 0; i < rows.size(); ++i) {
-    const A down = weights.down[i][warp_index()];
-    if (down == 0) continue;
-    const T* const source = grad.at<T>(weights.box, channel, rows.begin + i, columns.begin);
-    for (int first = 0; first < columns.size(); first += kBinsInFlight) {
-      Vector<T, kThreadChannels> bin[kBinsInFlight];
-#pragma unroll
-      for (int j = 0; j < kBinsInFlight; ++j) {
-        bin[j] = load_vector<kThreadChannels>(source + std::min(first + j, columns.size() - 1) *
-                                                           grad.stride[3]);
-      }
-#pragma unroll
-      for (int j = 0; j < kBinsInFlight; ++j) {
-        if (first + j >= columns.size()) break;
-        const Vector<A, kTile> across = weights.across[first + j];
-        A value[kThreadChannels];
-#pragma unroll
-        for (int c = 0; c < kThreadChannels; ++c) value[c] = down * A(bin[j].item[c]);
-#pragma unroll
-        for (int x = 0; x < kTile; ++x) {
-          if (across.item[x] == 0) continue;
-#pragma unroll
-          for (int c = 0; c < kThreadChannels; ++c) {
-            sums[x][c] = multiply_add(across.item[x], value[c], sums[x][c]);
-          }
-        }
-      }
-    }
+__device__ __forceinline__ int64_t find_patches(const Tiling<A>& tiling, int box, int y, int x,
+                                                WarpShared<A>& shared) {
+  Range rows{}, columns{};
+  if (box >= 0) {
+    const Region<A> region = tiling.regions[box];
+    rows = region.y.bins_touching({y, y + 1}, tiling.problem.bins_y());
+    columns = region.x.bins_touching({x, x + kTile}, tiling.problem.bins_x());
   }
+  const int bins = rows.size() * columns.size();
+  int64_t end = bins;
+#pragma unroll
+  for (int distance = 1; distance < kWarp; distance *= 2) {
+    const int64_t earlier = __shfl_up_sync(kAllLanes, end, distance);
+    if (lane_index() >= distance) end += earlier;
+  }
+  shared.work.patches[lane_index()] = {end - bins, box, rows.begin, columns.begin, columns.size()};
+  __syncwarp();
+  return __shfl_sync(kAllLanes, end, kWarp - 1);
 }
 
-// Adds `count` boxes to the tile. First each thread works out the weights of one box on one row or
-// column of the tile; then each warp runs through all the boxes with no barrier between them.
+// Works out the weights of bin `number` of the patches on the kTile pixels from (y, x) on.
 template <class T, class A>
-__device__ __forceinline__ void add_batch(const Params<T>& params, const Tile& tile, int channel,
-                                          const int* boxes, int count, Shared<A>& shared,
+__device__ __forceinline__ Term make_term(const Params<A>& params, int64_t number, int y, int x,
+                                          WarpShared<A>& shared) {
+  const Patch* patch = shared.work.patches;
+#pragma unroll
+  for (int step = kWarp / 2; step > 0; step /= 2) {
+    if (patch[step].first_bin <= number) patch += step;
+  }
+  const unsigned bin = unsigned(number - patch->first_bin), width = patch->width;
+  const int box = patch->box, i = patch->top + bin / width, j = patch->left + bin % width;
+  const Region<A> region = params.tiling.regions[box];
+  const int64_t* const stride = params.grad.stride;
+  Term term{(box * stride[0] + i * stride[2] + j * stride[3]) * int64_t(sizeof(T)), 0,
+            lane_index()};
+
+  A down = 0;
+  region.y.for_each_tap(i, {y, y + 1}, [&](int, A weight) { down = weight; });
+  if (down == 0) return term;
+  region.x.for_each_tap(j, {x, x + kTile}, [&](int pixel, A across) {
+    shared.work.weights[term.lane].item[pixel - x] = down * across;
+    term.pixels |= 1u << (pixel - x);
+  });
+  return term;
+}
+
+// Adds the warp's first `count` terms to its row. Pixels without weight are skipped, so an infinite
+// gradient reaches only the pixels that it belongs to.
+template <class T, class A>
+__device__ __forceinline__ void add_terms(const T* channels, int count, const WarpShared<A>& shared,
                                           Sums<A>& sums) {
-  const int slot = threadIdx.x / (2 * kTile), offset = threadIdx.x % kTile;
-  const bool across = threadIdx.x / kTile % 2;
-  const int pixel = (across ? tile.x : tile.y) + offset;
-
-  bool more_rows = true;
-  for (int row_pass = 0; more_rows; ++row_pass) {
-    bool more_columns = true;
-    for (int column_pass = 0; more_columns; ++column_pass) {
-      bool more = false;
-      if (slot < count) {
-        const Region<A>& region = params.regions[boxes[slot]];
-        const Axis<A> axis = across ? region.x : region.y;
-        Range bins =
-            axis.bins_touching(across ? Range{tile.x, tile.x + kTile} : Range{pixel, pixel + 1},
-                               across ? params.problem.bins_x() : params.problem.bins_y());
-        bins.begin = std::min(bins.begin + (across ? column_pass : row_pass) * kWindow, bins.end);
-        more = bins.size() > kWindow;
-        if (more) bins.end = bins.begin + kWindow;
-
-        Weights<A>& weights = shared.weights[slot];
-        for (int i = 0; i < bins.size(); ++i) {
-          A found = 0;
-          axis.for_each_tap(bins.begin + i, {pixel, pixel + 1},
-                            [&](int, A weight) { found = weight; });
-          (across ? weights.across[i].item[offset] : weights.down[i][offset]) = found;
-        }
-        if (!across) {
-          weights.bin_rows[offset] = bins;
-        } else if (offset == 0) {
-          weights.bin_columns = bins;
-          weights.box = boxes[slot];
+  for (int first = 0; first < count; first += kTermsInFlight) {
+    Term terms[kTermsInFlight];
+    Vector<T, kThreadChannels> bins[kTermsInFlight];
+#pragma unroll
+    for (int i = 0; i < kTermsInFlight; ++i) {
+      terms[i] = shared.work.terms[std::min(first + i, count - 1)];
+      bins[i] = load_vector<kThreadChannels>(add_bytes(channels, terms[i].offset));
+    }
+#pragma unroll
+    for (int i = 0; i < kTermsInFlight; ++i) {
+      const unsigned pixels = first + i < count ? terms[i].pixels : 0;
+      const Vector<A, kTile> weights = shared.work.weights[terms[i].lane];
+      A bin[kThreadChannels];
+#pragma unroll
+      for (int c = 0; c < kThreadChannels; ++c) bin[c] = A(bins[i].item[c]);
+#pragma unroll
+      for (int x = 0; x < kTile; ++x) {
+        if (!(pixels >> x & 1)) continue;
+#pragma unroll
+        for (int c = 0; c < kThreadChannels; ++c) {
+          sums[x].item[c] = multiply_add(weights.item[x], bin[c], sums[x].item[c]);
         }
       }
-      more_columns = __syncthreads_or(more && across);
-      if (channel < params.problem.channels()) {
-        for (int i = 0; i < count; ++i)
-          add_window<T>(params.grad, channel, shared.weights[i], sums);
-      }
-      more_rows = __syncthreads_or(more && !across);  // Also frees the weights for the next pass.
     }
   }
 }
 
-// Writes this warp's row of the tile for the channels from `slab` on.
+// Adds the lanes' boxes to the kTile pixels from (y, x) on. A lane with no box has -1. The lanes
+// take turns at two jobs: each makes the term of one bin, and then each adds all the terms to its
+// channels. So loads stay in flight from box to box, however few bins each has here.
 template <class T, class A>
-__device__ __forceinline__ void write_row(const View& map, const Tile& tile, int slab,
-                                          Shared<A>& shared, const Sums<A>& sums) {
-  const int y = tile.y + warp_index(), width = int(map.size[3]) - tile.x;
-  if (y >= map.size[2]) return;
-  const int channels = int(map.size[1]) - slab;
+__device__ __forceinline__ void add_boxes(const Params<A>& params, int box, int y, int x,
+                                          const T* channels, WarpShared<A>& shared, Sums<A>& sums) {
+  const int64_t bins = find_patches(params.tiling, box, y, x, shared);
+  for (int64_t first = 0; first < bins; first += kWarp) {
+    Term term{};
+    if (first + lane_index() < bins) term = make_term<T>(params, first + lane_index(), y, x, shared);
+    const unsigned votes = __ballot_sync(kAllLanes, term.pixels != 0);
+    if (term.pixels != 0) shared.work.terms[votes_before_lane(votes)] = term;
+    __syncwarp();
+    add_terms(channels, __popc(votes), shared, sums);
+    __syncwarp();  // The next pass overwrites the terms.
+  }
+}
+
+// Adds all the warps' sums to the first warp's.
+template <class A>
+__device__ __forceinline__ void add_across_warps(Shared<A>& shared, Sums<A>& sums) {
+  __syncthreads();  // The partial sums share their memory with the warps' terms.
+#pragma unroll 1
+  for (int half = kWarps / 2; half > 0; half /= 2) {
+    if (warp_index() >= half && warp_index() < 2 * half) {
+#pragma unroll
+      for (int x = 0; x < kTile; ++x) {
+        shared.partial_sums[warp_index() - half][x][lane_index()] = sums[x];
+      }
+    }
+    __syncthreads();
+    if (warp_index() < half) {
+#pragma unroll
+      for (int x = 0; x < kTile; ++x) {
+        const auto other = shared.partial_sums[warp_index()][x][lane_index()];
+#pragma unroll
+        for (int c = 0; c < kThreadChannels; ++c) sums[x].item[c] += other.item[c];
+      }
+    }
+    __syncthreads();
+  }
+}
+
+// Writes this warp's sums to row `y` of the tile, for the channels from `slab` on.
+template <class T, class A>
+__device__ __forceinline__ void write_row(const View& map, const Tile& tile, int y, int slab,
+                                          WarpShared<A>& shared, const Sums<A>& sums) {
+  const int width = int(map.size[3]) - tile.x, channels = int(map.size[1]) - slab;
   T* const row = map.at<T>(tile.image, slab, y, tile.x);
 
   if (map.stride[1] == 1 && map.size[1] % kThreadChannels == 0) {
@@ -259,24 +229,28 @@ __device__ __forceinline__ void write_row(const View& map, const Tile& tile, int
     for (int x = 0; x < kTile; ++x) {
       Vector<T, kThreadChannels> pixel;
 #pragma unroll
-      for (int c = 0; c < kThreadChannels; ++c) pixel.item[c] = T(sums[x][c]);
+      for (int c = 0; c < kThreadChannels; ++c) pixel.item[c] = T(sums[x].item[c]);
       if (x < width && channel < channels) store_vector(row + x * map.stride[3] + channel, pixel);
     }
     return;
   }
   // Transposed, so that neighbouring lanes write neighbouring pixels: whole 32-byte sectors.
-  auto& stage = shared.stage[warp_index()];
+  constexpr int kOwnersPerStep = kWarp / kTile;
+  const int x = lane_index() % kTile, first_owner = lane_index() / kTile;
+  const int64_t channel_stride = map.stride[1];
+  const int channels_left = x < width ? channels - first_owner * kThreadChannels : 0;
+  T* const first = row + first_owner * kThreadChannels * channel_stride + x * map.stride[3];
 #pragma unroll
   for (int c = 0; c < kThreadChannels; ++c) {
 #pragma unroll
-    for (int x = 0; x < kTile; ++x) stage[lane_index()][x] = sums[x][c];
+    for (int i = 0; i < kTile; ++i) shared.stage[lane_index()][i] = sums[i].item[c];
     __syncwarp();
-    const int x = lane_index() % kTile;
-    for (int owner = lane_index() / kTile; owner < kWarp; owner += kWarp / kTile) {
-      const int channel = owner * kThreadChannels + c;
-      if (x < width && channel < channels) {
-        row[channel * map.stride[1] + x * map.stride[3]] = T(stage[owner][x]);
-      }
+    T* target = first + c * channel_stride;
+#pragma unroll
+    for (int owner = 0; owner < kWarp; owner += kOwnersPerStep) {
+      const T value = T(shared.stage[first_owner + owner][x]);
+      if (owner * kThreadChannels + c < channels_left) *target = value;
+      target += kOwnersPerStep * kThreadChannels * channel_stride;
     }
     __syncwarp();
   }
@@ -284,64 +258,67 @@ __device__ __forceinline__ void write_row(const View& map, const Tile& tile, int
 
 template <class T>
 __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 1 : 2)
-    gather_tiles(const __grid_constant__ Params<T> params) {
+    gather_tiles(const __grid_constant__ Params<Acc<T>> params) {
   using A = Acc<T>;
-  const Problem& problem = params.problem;
+  const Tiling<A>& tiling = params.tiling;
+  const Problem& problem = tiling.problem;
   Shared<A>& shared = *shared_memory<Shared<A>>();
+  WarpShared<A>& warp_shared = shared.of_warp[warp_index()];
 
-  for (int64_t number = blockIdx.x; number < params.tiles; number += gridDim.x) {
-    const Tile tile = find_tile(params, number);
-    const BoxRange range = params.ranges[tile.level * problem.images() + tile.image];
-    const bool any = range.first < unsigned(problem.box_count());
-    const int begin = any ? range.first : 0, end = any ? problem.box_count() - range.after : 0;
+  // A job is a crowded row or a whole tile, for one slab.
+  const int64_t crowded_rows = int64_t(*tiling.crowded_count) * kTile;
+  for (int64_t job = blockIdx.x; job < (crowded_rows + tiling.tiles) * params.slabs;
+       job += gridDim.x) {
+    const int64_t part = job / params.slabs;
+    const int slab = int(job - part * params.slabs) * kSlab;
+    const bool one_row = part < crowded_rows;
+    const int64_t number = one_row ? tiling.crowded[part / kTile] : part - crowded_rows;
+    const TileLoad load = tiling.loads[number];
+    const Tile tile = tiling.tile_at(number);
+    if (load.crowded() && !one_row) continue;
 
-    for (int slab = blockIdx.y * kSlab; slab < problem.channels(); slab += gridDim.y * kSlab) {
-      Sums<A> sums = {};
-      for (int first = begin; first < end; first += kThreads) {
-        const int hits = find_hits(params, tile, first, end, shared);
-        for (int i = 0; i < hits; i += kBatch) {
-          add_batch(params, tile, slab + lane_index() * kThreadChannels, shared.hits + i,
-                    std::min(hits - i, +kBatch), shared, sums);
-        }
+    const View& map = problem.level[tile.level].map;
+    const int y = tile.y + (one_row ? int(part % kTile) : warp_index());
+    const bool on_map = y < map.size[2];
+    const Range rows = one_row ? Range{y, y + 1} : Range{tile.y, tile.y + kTile};
+    // Lanes past the last channel read the slab's first, and write nothing.
+    const int channel = slab + lane_index() * kThreadChannels;
+    const T* const channels =
+        static_cast<const T*>(params.grad.data) + (channel < problem.channels() ? channel : slab);
+
+    Sums<A> sums = {};
+    const int step = one_row ? kWarps : 1;
+    int next = one_row ? warp_index() : 0;  // The first of the hits that is this warp's.
+    for (int first = problem.box_count() - load.from_first; first < load.end; first += kThreads) {
+      const int hits = find_hits(tiling, tile, rows, first, load.end, shared);
+      for (int start = next; on_map && start < hits; start += kWarp * step) {
+        const int hit = start + lane_index() * step;
+        add_boxes(params, hit < hits ? shared.hits[hit] : -1, y, tile.x, channels, warp_shared,
+                  sums);
       }
-      write_row<T>(problem.level[tile.level].map, tile, slab, shared, sums);
-      __syncthreads();  // The stage shares its memory with the next tile's weights.
+      // The turns go on from list to list, so that boxes elsewhere do not change the order.
+      next = (next - hits) & (step - 1);
+    }
+    if (one_row) add_across_warps(shared, sums);
+    if (on_map && (!one_row || warp_index() == 0)) {
+      write_row<T>(map, tile, y, slab, warp_shared, sums);
     }
   }
 }
 
 template <class T>
 void spread(const Problem& problem, Context& context) {
-  const int boxes = problem.box_count();
-  const int64_t maps = problem.levels * problem.images();
-  Params<T> params{problem,
-                   context.scratch<Region<Acc<T>>>(boxes),
-                   context.scratch<Footprint>(boxes),
-                   context.scratch<BoxRange>(maps),
-                   problem.pooled,
-                   {},
-                   0};
-  for (int level = problem.levels - 1; level >= 0; --level) {
-    const View& map = problem.level[level].map;
-    params.first_tile[level] = params.tiles;
-    params.tiles += map.size[0] * ceil_div(map.size[2], kTile) * ceil_div(map.size[3], kTile);
-  }
-
-  fill_bytes(context, params.ranges, 0xff, maps * sizeof(BoxRange));
-  launch(context, place_boxes<T>, ceil_div(boxes, kThreads), 1, kThreads, 0, params);
-  if (!has_channel_vectors<T, kThreadChannels>(problem.pooled)) {
-    const int64_t padded = ceil_div(problem.channels(), kThreadChannels) * kThreadChannels;
-    const int64_t row = problem.bins_x() * padded, box = problem.bins_y() * row;
-    params.grad = {context.scratch<T>(boxes * box),
-                   {boxes, padded, problem.bins_y(), problem.bins_x()},
-                   {box, 1, row, padded},
-                   problem.pooled.dtype};
-    launch(context, repack_grad<T>, boxes, ceil_div(padded, kWarp), kThreads,
-           sizeof(RepackStage<T>), params);
-  }
-  static_assert(sizeof(Shared<Acc<T>>) <= kMaxSharedBytes);
-  launch(context, gather_tiles<T>, params.tiles, ceil_div(problem.channels(), kSlab), kThreads,
-         sizeof(Shared<Acc<T>>), params);
+  using A = Acc<T>;
+  const View grad = has_channel_vectors<T, kThreadChannels>(problem.pooled)
+                        ? problem.pooled
+                        : channels_last_copy(problem.pooled, kThreadChannels, context);
+  const Params<A> params{make_tiling<A>(problem, context), grad,
+                         ceil_div(problem.channels(), kSlab)};
+  // Only the device knows how many rows are crowded. Blocks stride over any that they lack.
+  const int64_t tiles = params.tiling.tiles;
+  const int64_t parts = tiles + std::min<int64_t>(tiles * kTile, kCrowdedRowBlocks);
+  static_assert(sizeof(Shared<A>) <= kMaxSharedBytes);
+  launch(context, gather_tiles<T>, parts * params.slabs, 1, kThreads, sizeof(Shared<A>), params);
 }
 
 }  // namespace

@@ -1,0 +1,134 @@
+// The tiles into which RoIAlign's backward cuts the maps, and the kernel that finds out which boxes
+// each has and how much work they are.
+#pragma once
+
+#include "common/cuda/kernel.cuh"
+#include "roi_align/math.h"
+
+namespace pyops::roi_align {
+
+constexpr int kTile = 8;  // Pixels on a side.
+// A tile with this many terms to a row is crowded: one block would still be summing it after the
+// others had ended. A term is one bin's share of one row of a tile.
+constexpr int kCrowdedTerms = 384;
+constexpr int kPlaceWarps = 4;
+
+struct Tile {
+  int level, image, y, x;
+};
+
+struct Footprint {
+  Range rows, columns;
+  int image, level;
+};
+
+// It starts as zeros, and only grows.
+struct alignas(16) TileLoad {
+  unsigned long long terms;  // An estimate, for one row.
+  int end, from_first;       // The tile's boxes are among [box_count - from_first, end).
+
+  PYOPS_INLINE bool crowded() const { return terms >= kCrowdedTerms; }
+};
+
+template <class A>
+struct Tiling {
+  Problem problem;
+  Region<A>* regions;                 // [K]
+  Footprint* footprints;              // [K]
+  TileLoad* loads;                    // [tiles]
+  unsigned long long* crowded_count;  // Of the numbers in `crowded`.
+  int64_t* crowded;                   // [tiles], in no fixed order.
+  // Tiles are numbered from the coarsest level, whose tiles meet the most boxes and so start first.
+  int64_t first_tile[kMaxLevels];
+  int64_t tiles;
+
+  PYOPS_INLINE int tiles_down(int level) const {
+    return ceil_div(int(problem.level[level].map.size[2]), kTile);
+  }
+  PYOPS_INLINE int tiles_across(int level) const {
+    return ceil_div(int(problem.level[level].map.size[3]), kTile);
+  }
+
+  PYOPS_INLINE int64_t number_of(const Tile& tile) const {
+    const int64_t row = int64_t(tile.image) * tiles_down(tile.level) + tile.y / kTile;
+    return first_tile[tile.level] + row * tiles_across(tile.level) + tile.x / kTile;
+  }
+
+  PYOPS_INLINE Tile tile_at(int64_t number) const {
+    int level = 0;
+    while (number < first_tile[level]) ++level;
+    number -= first_tile[level];
+    const int64_t row = number / tiles_across(level), image = row / tiles_down(level);
+    return {level, int(image), int(row - image * tiles_down(level)) * kTile,
+            int(number - row * tiles_across(level)) * kTile};
+  }
+};
+
+// About how many terms a box has in a row of a tile that it covers.
+template <class A>
+PYOPS_INLINE int terms_per_row(const Problem& problem, const Region<A>& region) {
+  const A height = std::fabs(region.y.bin), width = std::fabs(region.x.bin);
+  const A taps = std::min(2 * region.y.samples, height + 2);
+  const A bin_rows = height * A(problem.bins_y()) > taps ? taps / height : A(problem.bins_y());
+  const A bin_columns = width * A(problem.bins_x()) > kTile ? kTile / width + 1 : problem.bins_x();
+  return clamp_to_int(bin_rows * bin_columns, 1, kCrowdedTerms);
+}
+
+// The tiles along one axis that hold any of `pixels`.
+PYOPS_INLINE Range tiles_holding(Range pixels, int size) {
+  return {pixels.begin / kTile, ceil_div(std::min(pixels.end, size), kTile)};
+}
+
+// A warp places one box, and its lanes add the box to its tiles' loads.
+template <class A>
+__global__ void __launch_bounds__(kPlaceWarps* cuda::kWarp)
+    place_boxes(const __grid_constant__ Tiling<A> tiling) {
+  const Problem& problem = tiling.problem;
+  const int k = blockIdx.x * kPlaceWarps + cuda::warp_index();
+  if (k >= problem.box_count()) return;
+  const auto region = locate<A>(problem, k, [](const WrongValue&) {});
+  const Footprint footprint{region.y.footprint(problem.bins_y()),
+                            region.x.footprint(problem.bins_x()), region.image, region.level};
+  if (cuda::lane_index() == 0) {
+    tiling.regions[k] = region;
+    tiling.footprints[k] = footprint;
+  }
+
+  const Range down = tiles_holding(footprint.rows, region.y.size);
+  const Range across = tiles_holding(footprint.columns, region.x.size);
+  const unsigned long long terms = terms_per_row(problem, region);
+  for (int64_t i = cuda::lane_index(); i < int64_t(down.size()) * across.size(); i += cuda::kWarp) {
+    const int row = int(i / across.size()), column = int(i % across.size());
+    const int64_t number = tiling.number_of(
+        {region.level, region.image, (down.begin + row) * kTile, (across.begin + column) * kTile});
+    TileLoad& load = tiling.loads[number];
+    atomicMax(&load.end, k + 1);
+    atomicMax(&load.from_first, problem.box_count() - k);
+    const unsigned long long before = atomicAdd(&load.terms, terms);
+    if (before < kCrowdedTerms && before + terms >= kCrowdedTerms) {
+      tiling.crowded[atomicAdd(tiling.crowded_count, 1ull)] = number;
+    }
+  }
+}
+
+template <class A>
+Tiling<A> make_tiling(const Problem& problem, Context& context) {
+  Tiling<A> tiling{};
+  tiling.problem = problem;
+  for (int level = problem.levels - 1; level >= 0; --level) {
+    tiling.first_tile[level] = tiling.tiles;
+    tiling.tiles += problem.images() * tiling.tiles_down(level) * tiling.tiles_across(level);
+  }
+  tiling.regions = context.scratch<Region<A>>(problem.box_count());
+  tiling.footprints = context.scratch<Footprint>(problem.box_count());
+  tiling.crowded = context.scratch<int64_t>(tiling.tiles);
+  // The count lies after the loads, so that one call clears both.
+  tiling.loads = context.scratch<TileLoad>(tiling.tiles + 1);
+  tiling.crowded_count = &tiling.loads[tiling.tiles].terms;
+  cuda::fill_bytes(context, tiling.loads, 0, (tiling.tiles + 1) * sizeof(TileLoad));
+  cuda::launch(context, place_boxes<A>, ceil_div(problem.box_count(), kPlaceWarps), 1,
+               kPlaceWarps * cuda::kWarp, 0, tiling);
+  return tiling;
+}
+
+}  // namespace pyops::roi_align
