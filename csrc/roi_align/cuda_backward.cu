@@ -16,7 +16,7 @@ constexpr int kWarps = kTile;
 constexpr int kThreads = kWarps * kWarp;
 constexpr int kThreadChannels = 4;
 constexpr int kSlab = kWarp * kThreadChannels;
-constexpr int kTermsInFlight = 4;      // Bins loaded before the first is used.
+constexpr int kTermsInFlight = 8;       // Bins loaded before the first is used.
 constexpr int kCrowdedRowBlocks = 512;  // Blocks added to each slab's for the crowded rows.
 
 template <class A>
@@ -58,7 +58,7 @@ struct Shared {
     WarpShared<A> of_warp[kWarps];
     Vector<A, kThreadChannels> partial_sums[kWarps / 2][kTile][kWarp];
   };
-  int hits[kThreads];
+  int hits[2 * kThreads];
   int hits_by_warp[kWarps];
 };
 
@@ -66,10 +66,11 @@ __device__ __forceinline__ int votes_before_lane(unsigned votes) {
   return __popc(votes & ((1u << lane_index()) - 1));
 }
 
-// Lists, in order, the boxes among the kThreads from `first` on that touch `rows` of the tile.
+// Adds to the `listed` hits, in order, the boxes among the kThreads from `first` on that touch
+// `rows` of the tile. Returns the new number of hits.
 template <class A>
 __device__ __forceinline__ int find_hits(const Tiling<A>& tiling, const Tile& tile, Range rows,
-                                         int first, int end, Shared<A>& shared) {
+                                         int first, int end, int listed, Shared<A>& shared) {
   const int k = first + threadIdx.x;
   bool hit = false;
   if (k < end) {
@@ -81,7 +82,7 @@ __device__ __forceinline__ int find_hits(const Tiling<A>& tiling, const Tile& ti
   const unsigned votes = __ballot_sync(kAllLanes, hit);
   if (lane_index() == 0) shared.hits_by_warp[warp_index()] = __popc(votes);
   __syncthreads();
-  int before = votes_before_lane(votes), total = 0;
+  int before = listed + votes_before_lane(votes), total = listed;
 #pragma unroll
   for (int warp = 0; warp < kWarps; ++warp) {
     if (warp < warp_index()) before += shared.hits_by_warp[warp];
@@ -146,6 +147,7 @@ __device__ __forceinline__ Term make_term(const Params<A>& params, int64_t numbe
 template <class T, class A>
 __device__ __forceinline__ void add_terms(const T* channels, int count, const WarpShared<A>& shared,
                                           Sums<A>& sums) {
+#pragma unroll 1
   for (int first = 0; first < count; first += kTermsInFlight) {
     Term terms[kTermsInFlight];
     Vector<T, kThreadChannels> bins[kTermsInFlight];
@@ -154,16 +156,17 @@ __device__ __forceinline__ void add_terms(const T* channels, int count, const Wa
       terms[i] = shared.work.terms[std::min(first + i, count - 1)];
       bins[i] = load_vector<kThreadChannels>(add_bytes(channels, terms[i].offset));
     }
+    __syncwarp();  // Or the compiler moves each load to its use, and the loads no longer overlap.
 #pragma unroll
     for (int i = 0; i < kTermsInFlight; ++i) {
-      const unsigned pixels = first + i < count ? terms[i].pixels : 0;
+      if (first + i >= count) break;
       const Vector<A, kTile> weights = shared.work.weights[terms[i].lane];
       A bin[kThreadChannels];
 #pragma unroll
       for (int c = 0; c < kThreadChannels; ++c) bin[c] = A(bins[i].item[c]);
 #pragma unroll
       for (int x = 0; x < kTile; ++x) {
-        if (!(pixels >> x & 1)) continue;
+        if (!(terms[i].pixels >> x & 1)) continue;
 #pragma unroll
         for (int c = 0; c < kThreadChannels; ++c) {
           sums[x].item[c] = multiply_add(weights.item[x], bin[c], sums[x].item[c]);
@@ -182,7 +185,8 @@ __device__ __forceinline__ void add_boxes(const Params<A>& params, int box, int 
   const int64_t bins = find_patches(params.tiling, box, y, x, shared);
   for (int64_t first = 0; first < bins; first += kWarp) {
     Term term{};
-    if (first + lane_index() < bins) term = make_term<T>(params, first + lane_index(), y, x, shared);
+    if (first + lane_index() < bins)
+      term = make_term<T>(params, first + lane_index(), y, x, shared);
     const unsigned votes = __ballot_sync(kAllLanes, term.pixels != 0);
     if (term.pixels != 0) shared.work.terms[votes_before_lane(votes)] = term;
     __syncwarp();
@@ -289,8 +293,11 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 1 : 2)
     Sums<A> sums = {};
     const int step = one_row ? kWarps : 1;
     int next = one_row ? warp_index() : 0;  // The first of the hits that is this warp's.
-    for (int first = problem.box_count() - load.from_first; first < load.end; first += kThreads) {
-      const int hits = find_hits(tiling, tile, rows, first, load.end, shared);
+    for (int first = problem.box_count() - load.from_first; first < load.end;) {
+      int hits = 0;
+      for (; first < load.end && hits <= kThreads; first += kThreads) {
+        hits = find_hits(tiling, tile, rows, first, load.end, hits, shared);
+      }
       for (int start = next; on_map && start < hits; start += kWarp * step) {
         const int hit = start + lane_index() * step;
         add_boxes(params, hit < hits ? shared.hits[hit] : -1, y, tile.x, channels, warp_shared,

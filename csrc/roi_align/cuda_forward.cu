@@ -5,160 +5,58 @@
 //                 output is transposed through shared memory, so that stores coalesce too.
 //   pool_rows     any other strides. Lanes are on the box's columns, so that a warp reads along
 //                 map rows. Vertical sums are staged in shared memory and then summed across.
-#include "common/cuda/kernel.cuh"
-#include "roi_align/math.h"
+//
+// Where many boxes read one map, it is copied to channels-last first.
+#include "roi_align/cuda_layout.cuh"
+#include "roi_align/cuda_tables.cuh"
 
 namespace pyops::roi_align {
 namespace {
 
 using namespace cuda;
 
-constexpr int kThreads = 256;
+constexpr int kThreads = 224;  // Seven warps, which share the usual 7 or 14 rows of bins evenly.
 constexpr int kWarps = kThreads / kWarp;
-constexpr int kMinBlocksPerSm = 3;
-constexpr int kRowsInFlight = 4;        // Map rows loaded before the first is used.
+constexpr int kMinBlocksPerSm = 4;
 constexpr int kTableBytes = 22 * 1024;  // The most that a box's tables may take.
 constexpr int kSlabVectors = 32;        // pool_vectors: 16-byte vectors of channels per block.
 constexpr int kStagedBins = 49;         // pool_vectors: bins per pass. Odd, against bank conflicts.
-constexpr int kLineChannels = 4;        // pool_rows: channels that share one read of the tables.
+constexpr int kLineBytes = 32;          // pool_rows: the sums of a line's channels, in each lane.
 constexpr int kStagedColumns = 64;      // pool_rows: columns per pass; so the most taps per bin.
-constexpr int kLinesPerBlock = 112;     // pool_rows: (channel group, row of bins) pairs per block.
-constexpr int kBlocksToFillGpu = 1024;
+constexpr int kLinesPerBlock = 112;     // pool_rows: the most lines that a block takes.
+constexpr int kBlocksToFillGpu = 512;   // About as many as a large GPU runs at once.
+// With fewer (box, channel) pairs, a copy of the map saves less than its launch takes.
+constexpr int kLeastPlanesToCopy = 1 << 16;
 
 struct Params {
   Problem problem;
   Latch* latch;
   int slots;         // Taps per bin that the tables have room for; 0 if there are no tables.
   int stage_offset;  // In shared memory, after the tables.
-  int lines_per_block;
-  Divisor by_bins_x;
+  int64_t lines_per_block;
+  Divisor by_bins_y, by_bins_x;
 };
-
-template <class A>
-struct alignas(16) Header {
-  Region<A> region;
-  int widest[2];  // The most taps in a bin, along y and x.
-};
-
-// A box's geometry and tap tables, in shared memory.
-template <class A>
-struct Tables {
-  Header<A>* header;
-  Tap<A>* taps;  // [bins_y + bins_x][slots]
-  int* counts;   // [bins_y + bins_x]
-  int slots, bins_y;
-
-  static int bytes(int bins, int slots) {
-    return sizeof(Header<A>) + (slots ? bins * (slots * sizeof(Tap<A>) + sizeof(int)) : 0);
-  }
-
-  // Every thread of the block takes part.
-  __device__ __forceinline__ explicit Tables(const Params& params)
-      : header(shared_memory<Header<A>>()),
-        taps(shared_memory<Tap<A>>(sizeof(Header<A>))),
-        slots(params.slots),
-        bins_y(params.problem.bins_y()) {
-    const int bins = slots ? bins_y + params.problem.bins_x() : 0;
-    counts = reinterpret_cast<int*>(taps + bins * slots);
-    if (threadIdx.x == 0) {
-      header->region = locate<A>(params.problem, blockIdx.x,
-                                 [&](const WrongValue& wrong) { report(params.latch, wrong); });
-      header->widest[0] = header->widest[1] = 0;
-    }
-    __syncthreads();
-    for (int bin = threadIdx.x; bin < bins; bin += kThreads) {
-      const bool across = bin >= bins_y;
-      const Axis<A> axis = across ? header->region.x : header->region.y;
-      int count = 0;
-      axis.for_each_tap(across ? bin - bins_y : bin, [&](int pixel, A weight) {
-        if (count < slots) taps[bin * slots + count] = {pixel, weight};
-        ++count;
-      });
-      counts[bin] = count;
-      atomicMax(&header->widest[across], count);
-    }
-    __syncthreads();
-  }
-
-  __device__ __forceinline__ bool usable() const {
-    return header->region.valid() && slots > 0 && header->widest[0] <= slots &&
-           header->widest[1] <= slots;
-  }
-  __device__ __forceinline__ const Tap<A>* of_bin_row(int i) const { return taps + i * slots; }
-  __device__ __forceinline__ const Tap<A>* of_bin_column(int j) const {
-    return of_bin_row(bins_y + j);
-  }
-  __device__ __forceinline__ int in_bin_row(int i) const { return counts[i]; }
-  __device__ __forceinline__ int in_bin_column(int j) const { return counts[bins_y + j]; }
-};
-
-// Sums N channels of one map column over a bin row's taps. read(y) gives the channels of a pixel.
-template <int N, class A, class Read>
-__device__ __forceinline__ void sum_column(const Tap<A>* rows, int count, Read read, A (&sum)[N]) {
-#pragma unroll
-  for (int c = 0; c < N; ++c) sum[c] = 0;
-  for (int first = 0; first < count; first += kRowsInFlight) {
-    decltype(read(0)) pixel[kRowsInFlight];
-    A weight[kRowsInFlight];
-#pragma unroll
-    for (int i = 0; i < kRowsInFlight; ++i) {
-      const Tap<A> tap = first + i < count ? rows[first + i] : Tap<A>{};
-      weight[i] = tap.weight;
-      pixel[i] = first + i < count ? read(tap.index) : decltype(read(0)){};
-    }
-#pragma unroll
-    for (int i = 0; i < kRowsInFlight; ++i) {
-#pragma unroll
-      for (int c = 0; c < N; ++c) sum[c] = multiply_add(weight[i], A(pixel[i].item[c]), sum[c]);
-    }
-  }
-}
-
-// Pools a box that is invalid, or has more taps than the tables hold, by walking its taps anew for
-// each output. The blocks of the box share its outputs.
-template <class In, class Out, class A>
-__device__ __forceinline__ void pool_without_tables(const Problem& problem,
-                                                    const Region<A>& region) {
-  const int bins = problem.bins_y() * problem.bins_x();
-  for (int64_t item = int64_t(blockIdx.y) * kThreads + threadIdx.x;
-       item < int64_t(problem.channels()) * bins; item += int64_t(gridDim.y) * kThreads) {
-    const int channel = int(item / bins), bin = int(item % bins);
-    const int i = bin / problem.bins_x(), j = bin % problem.bins_x();
-    A sum = region.valid() ? A(0) : kNaN<A>;
-    if (region.valid()) {
-      const View& map = problem.level[region.level].map;
-      region.x.for_each_tap(j, [&](int x, A across) {
-        A column = 0;
-        region.y.for_each_tap(i, [&](int y, A down) {
-          column = multiply_add(down, A(*map.at<In>(region.image, channel, y, x)), column);
-        });
-        sum = multiply_add(across, column, sum);
-      });
-    }
-    *problem.pooled.at<Out>(blockIdx.x, channel, i, j) = Out(sum);
-  }
-}
 
 template <class T>
-__global__ void __launch_bounds__(kThreads, kMinBlocksPerSm)
+__global__ void __launch_bounds__(kThreads, sizeof(T) == 2 ? 3 : kMinBlocksPerSm)
     pool_vectors(const __grid_constant__ Params params) {
   using A = Acc<T>;
   constexpr int N = Vector<T>::kSize;
   const Problem& problem = params.problem;
-  const Tables<A> tables(params);
+  const Tables<A> tables(problem, params.slots, params.latch);
   const Region<A>& region = tables.header->region;
   if (!tables.usable()) return pool_without_tables<T, T>(problem, region);
 
   const View& map = problem.level[region.level].map;
-  const int64_t row_stride = map.stride[2], column_stride = map.stride[3];
+  const int64_t row_bytes = map.stride[2] * sizeof(T), column_bytes = map.stride[3] * sizeof(T);
   const int bins = problem.bins_y() * problem.bins_x();
   const bool transposed = problem.pooled.stride[1] != 1;
   // Channel v * N + c of the slab is staged in row c * kSlabVectors + v: lanes then hit all banks.
   T* const stage = shared_memory<T>(params.stage_offset);
 
-  for (int64_t slab = int64_t(blockIdx.y) * kSlabVectors * N; slab < problem.channels();
-       slab += int64_t(gridDim.y) * kSlabVectors * N) {
-    const int vectors = std::min(int(problem.channels() - slab) / N, +kSlabVectors);
+  for (int slab = blockIdx.y * kSlabVectors * N; slab < problem.channels();
+       slab += gridDim.y * kSlabVectors * N) {
+    const int vectors = std::min((problem.channels() - slab) / N, +kSlabVectors);
     const Divisor by_vectors(vectors);
     const T* const source = map.at<T>(region.image, slab);
     T* const target = problem.pooled.at<T>(blockIdx.x, slab);
@@ -170,13 +68,16 @@ __global__ void __launch_bounds__(kThreads, kMinBlocksPerSm)
         const int bin = first_bin + later;
         const auto [i, j] = params.by_bins_x(bin);
         A sum[N] = {};
-        for (int t = 0; t < tables.in_bin_column(j); ++t) {
+        const int rows = tables.in_bin_row(i), columns = tables.in_bin_column(j);
+#pragma unroll 1
+        for (int t = 0; t < columns; ++t) {
           const Tap<A> tap = tables.of_bin_column(j)[t];
-          const T* const top = source + tap.index * column_stride + v * N;
+          const T* const top = add_bytes(source + v * N, unsigned(tap.index) * column_bytes);
+          const auto read = [&](int, unsigned y) {
+            return load_vector<N>(add_bytes(top, y * row_bytes));
+          };
           A column[N];
-          sum_column(
-              tables.of_bin_row(i), tables.in_bin_row(i),
-              [&](int y) { return load_vector<N>(top + y * row_stride); }, column);
+          sum_taps(tables.of_bin_row(i), rows, read, column);
 #pragma unroll
           for (int c = 0; c < N; ++c) sum[c] = multiply_add(tap.weight, column[c], sum[c]);
         }
@@ -195,88 +96,164 @@ __global__ void __launch_bounds__(kThreads, kMinBlocksPerSm)
       if (!transposed) continue;
 
       __syncthreads();
-      for (int channel = warp_index(); channel < vectors * N; channel += kWarps) {
-        const T* const row = stage + (channel % N * kSlabVectors + channel / N) * kStagedBins;
-        T* const bins_out = target + int64_t(channel) * bins + first_bin;
-        for (int bin = lane_index(); bin < staged; bin += kWarp) bins_out[bin] = row[bin];
+      for (int v = warp_index(); v < vectors; v += kWarps) {
+        T* bins_out = target + int64_t(v * N) * bins + first_bin + lane_index();
+#pragma unroll
+        for (int c = 0; c < N; ++c, bins_out += bins) {
+          const T* const row = stage + (c * kSlabVectors + v) * kStagedBins + lane_index();
+#pragma unroll
+          for (int bin = 0; bin < kStagedBins; bin += kWarp) {
+            if (bin + lane_index() < staged) bins_out[bin] = row[bin];
+          }
+        }
       }
       __syncthreads();  // The next pass overwrites the stage.
     }
   }
 }
 
+// A line is one row of bins for a group of channels. The channels left over by the full groups are
+// each a group of their own.
+template <class A>
+constexpr int kLineChannels = kLineBytes / sizeof(A);
+
+template <class A>
+PYOPS_INLINE int channel_groups(const Problem& problem) {
+  return problem.channels() / kLineChannels<A> + problem.channels() % kLineChannels<A>;
+}
+
 // The padding puts a line's channels on different banks.
 template <class A>
-using LineStage = A[kLineChannels][kStagedColumns + 1];
+using LineStage = A[kLineChannels<A>][kStagedColumns + 1];
+
+// Which map column each place of a line's stage holds. Neighbouring bins of a narrow box share
+// columns, so it stages each of its columns once. Any other box has `widest` places for each bin.
+template <class A>
+struct Places {
+  Range columns;
+  int widest;
+  bool narrow;
+  int bins_per_pass;
+  float bins_per_place;
+
+  __device__ __forceinline__ Places(const Header<A>& header, int bins_x)
+      : columns(header.columns),
+        widest(std::max(header.widest[1], 1)),
+        narrow(columns.size() <=
+               std::min(std::min(bins_x, +kStagedColumns) * widest, +kStagedColumns)),
+        bins_per_pass(narrow ? bins_x : kStagedColumns / widest),
+        bins_per_place(1.0f / widest) {}
+
+  __device__ __forceinline__ int count(int bins) const {
+    return narrow ? columns.size() : bins * widest;
+  }
+
+  // Negative for a place that no tap uses.
+  __device__ __forceinline__ int column_at(int place, const Tables<A>& tables,
+                                           int first_bin) const {
+    if (narrow) return columns.begin + place;
+    // The half keeps the rounding of the reciprocal away from whole numbers.
+    const int bin = int((place + 0.5f) * bins_per_place), t = place - bin * widest;
+    const int j = first_bin + bin;
+    return t < tables.in_bin_column(j) ? tables.of_bin_column(j)[t].index : -1;
+  }
+
+  // For tap `t` of the pass's bin `bin`, which is on column `x`.
+  __device__ __forceinline__ int place_of(int x, int bin, int t) const {
+    return narrow ? x - columns.begin : bin * widest + t;
+  }
+};
+
+// A warp pools row `i` of the bins for N channels, from `source` to `target`. `source_bytes` has
+// the map's strides for channels, rows and columns.
+template <int N, class In, class Out, class A>
+__device__ __forceinline__ void pool_line(const Problem& problem, const Tables<A>& tables,
+                                          const Places<A>& places, int i, const In* source,
+                                          const int64_t (&source_bytes)[3], Out* target,
+                                          LineStage<A>& stage) {
+  // In the sums across, this many lanes share a bin's channels.
+  constexpr int kBinLanes = std::min(N, 4);
+
+  for (int first_bin = 0; first_bin < problem.bins_x(); first_bin += places.bins_per_pass) {
+    const int bins = std::min(problem.bins_x() - first_bin, places.bins_per_pass);
+#pragma unroll 1
+    for (int place = lane_index(); place < places.count(bins); place += kWarp) {
+      const int x = places.column_at(place, tables, first_bin);
+      if (x < 0) continue;
+      const In* const top = add_bytes(source, unsigned(x) * source_bytes[2]);
+      const auto read = [&](int, unsigned y) {
+        const In* pixel = add_bytes(top, y * source_bytes[1]);
+        Vector<In, N> values;
+#pragma unroll
+        for (int c = 0; c < N; ++c, pixel = add_bytes(pixel, source_bytes[0]))
+          values.item[c] = *pixel;
+        return values;
+      };
+      A column[N];
+      sum_taps(tables.of_bin_row(i), tables.in_bin_row(i), read, column);
+#pragma unroll
+      for (int c = 0; c < N; ++c) stage[c][place] = column[c];
+    }
+    __syncwarp();
+    const int own = lane_index() % kBinLanes;
+#pragma unroll 1
+    for (int bin = lane_index() / kBinLanes; bin < bins; bin += kWarp / kBinLanes) {
+      const int j = first_bin + bin;
+      const auto read = [&](int t, int x) {
+        const int place = places.place_of(x, bin, t);
+        Vector<A, N / kBinLanes> values;
+#pragma unroll
+        for (int c = 0; c < N / kBinLanes; ++c) values.item[c] = stage[own + c * kBinLanes][place];
+        return values;
+      };
+      A sum[N / kBinLanes];
+      sum_taps(tables.of_bin_column(j), tables.in_bin_column(j), read, sum);
+      const int64_t* const stride = problem.pooled.stride;
+#pragma unroll
+      for (int c = 0; c < N / kBinLanes; ++c) {
+        target[(own + c * kBinLanes) * stride[1] + unsigned(j) * stride[3]] = Out(sum[c]);
+      }
+    }
+    __syncwarp();  // The next pass overwrites the stage.
+  }
+}
 
 template <class In, class Out>
 __global__ void __launch_bounds__(kThreads, sizeof(In) == 8 ? 2 : kMinBlocksPerSm)
     pool_rows(const __grid_constant__ Params params) {
   using A = Acc<Out>;
+  constexpr int N = kLineChannels<A>;
   const Problem& problem = params.problem;
-  const Tables<A> tables(params);
+  const Tables<A> tables(problem, params.slots, params.latch);
   const Region<A>& region = tables.header->region;
   if (!tables.usable()) return pool_without_tables<In, Out>(problem, region);
 
   const View& map = problem.level[region.level].map;
-  const int64_t channel_stride = map.stride[1], row_stride = map.stride[2];
-  const int bins_y = problem.bins_y(), bins_x = problem.bins_x();
-  const int widest = std::max(tables.header->widest[1], 1);
-  const int staged_bins = kStagedColumns / widest;
-  const Divisor by_widest(widest);
+  const In* const image = map.at<In>(region.image);
+  constexpr int64_t kBytes = sizeof(In);
+  const int64_t map_bytes[3] = {map.stride[1] * kBytes, map.stride[2] * kBytes,
+                                map.stride[3] * kBytes};
+  const Places<A> places(*tables.header, problem.bins_x());
   LineStage<A>& stage = shared_memory<LineStage<A>>(params.stage_offset)[warp_index()];
 
-  // A warp takes one line at a time: one row of bins for kLineChannels channels.
-  const int groups = ceil_div(problem.channels(), kLineChannels);
-  const int groups_per_block = ceil_div(params.lines_per_block, bins_y);
-  const int rows_per_block = std::min(params.lines_per_block, bins_y);
-  const int row_parts = ceil_div(bins_y, rows_per_block);
-  const int64_t parts = int64_t(ceil_div(groups, groups_per_block)) * row_parts;
-  for (int64_t part = blockIdx.y; part < parts; part += gridDim.y) {
-    const int first_group = int(part / row_parts) * groups_per_block;
-    const int first_row = int(part % row_parts) * rows_per_block;
-    const int rows = std::min(rows_per_block, bins_y - first_row);
-    const int lines = std::min(groups_per_block, groups - first_group) * rows;
-
-    for (int line = warp_index(); line < lines; line += kWarps) {
-      const int channel = (first_group + line / rows) * kLineChannels, i = first_row + line % rows;
-      const int channels = std::min(problem.channels() - channel, +kLineChannels);
-      for (int first_bin = 0; first_bin < bins_x; first_bin += staged_bins) {
-        const int bins = std::min(bins_x - first_bin, staged_bins);
-        for (int slot = lane_index(); slot < bins * widest; slot += kWarp) {
-          const auto [later, t] = by_widest(slot);
-          const int j = first_bin + later;
-          if (t >= tables.in_bin_column(j)) continue;
-          const In* const top =
-              map.at<In>(region.image, channel, 0, tables.of_bin_column(j)[t].index);
-          A column[kLineChannels];
-          sum_column(
-              tables.of_bin_row(i), tables.in_bin_row(i),
-              [&](int y) {
-                Vector<A, kLineChannels> pixel{};
-#pragma unroll
-                for (int c = 0; c < kLineChannels; ++c) {
-                  if (c < channels) pixel.item[c] = A(top[y * row_stride + c * channel_stride]);
-                }
-                return pixel;
-              },
-              column);
-#pragma unroll
-          for (int c = 0; c < kLineChannels; ++c) stage[c][slot] = column[c];
-        }
-        __syncwarp();
-        for (int item = lane_index(); item < bins * kLineChannels; item += kWarp) {
-          const int c = item % kLineChannels, bin = item / kLineChannels, j = first_bin + bin;
-          if (c >= channels) continue;
-          A sum = 0;
-          for (int t = 0; t < tables.in_bin_column(j); ++t) {
-            sum = multiply_add(tables.of_bin_column(j)[t].weight, stage[c][bin * widest + t], sum);
-          }
-          *problem.pooled.at<Out>(blockIdx.x, channel + c, i, j) = Out(sum);
-        }
-        __syncwarp();  // The next pass overwrites the stage.
-      }
+  const int groups = channel_groups<A>(problem), full_groups = problem.channels() / N;
+  // The box's lines are numbered row by row in each group, and a block takes a run of them.
+  const int64_t lines = int64_t(groups) * problem.bins_y();
+  const int64_t first = blockIdx.y * params.lines_per_block + warp_index();
+  const int64_t end = std::min(lines, (blockIdx.y + 1) * params.lines_per_block);
+  int group = int(first / problem.bins_y()), i = int(first % problem.bins_y());
+  for (int left = int(end - first); left > 0; left -= kWarps) {
+    const int channel = group < full_groups ? group * N : group + full_groups * (N - 1);
+    const In* const source = add_bytes(image, unsigned(channel) * map_bytes[0]);
+    Out* const target = problem.pooled.at<Out>(blockIdx.x, unsigned(channel), unsigned(i));
+    if (group < full_groups) {
+      pool_line<N>(problem, tables, places, i, source, map_bytes, target, stage);
+    } else {
+      pool_line<1>(problem, tables, places, i, source, map_bytes, target, stage);
     }
+    const auto [later, row] = params.by_bins_y(i + kWarps);
+    group += later;
+    i = row;
   }
 }
 
@@ -289,11 +266,29 @@ int table_slots(const Problem& problem) {
   return std::max(std::min({wanted, room, kStagedColumns}), 0);
 }
 
+// Whether to copy the map to channels-last first. The copy moves each pixel twice. It pays where
+// the bins read each pixel several times, since they then use all of each sector that they load.
+template <class T>
+bool copy_pays(const Problem& problem) {
+  constexpr int kTapsPerBin = 16, kLeastReadsPerPixel = 4;
+  const View& map = problem.level[0].map;
+  const double boxes = problem.box_count(), bins = problem.bins_y() * problem.bins_x();
+  const double pixels = double(map.size[0]) * map.size[2] * map.size[3];
+  return problem.levels == 1 && problem.channels() % Vector<T>::kSize == 0 &&
+         problem.channels() >= kWarp && boxes * problem.channels() >= kLeastPlanesToCopy &&
+         boxes * bins * kTapsPerBin >= kLeastReadsPerPixel * pixels;
+}
+
 template <class In, class Out>
 void pool(const Problem& problem, Context& context) {
   using A = Acc<Out>;
-  Params params{problem, context.latch,  table_slots<A>(problem),
-                0,       kLinesPerBlock, Divisor(problem.bins_x())};
+  Params params{problem,
+                context.latch,
+                table_slots<A>(problem),
+                0,
+                0,
+                Divisor(problem.bins_y()),
+                Divisor(problem.bins_x())};
   params.stage_offset =
       ceil_div(Tables<A>::bytes(problem.bins_y() + problem.bins_x(), params.slots), 16) * 16;
   // Boxes vary fastest in the grid, so that the blocks in flight share channels, and so L2.
@@ -304,8 +299,11 @@ void pool(const Problem& problem, Context& context) {
     const auto has_vectors = [](const Level& level) {
       return has_channel_vectors<In, N>(level.map);
     };
-    if (problem.channels() > 0 &&
-        std::all_of(problem.level, problem.level + problem.levels, has_vectors)) {
+    Level* const levels = params.problem.level;
+    if (!has_vectors(levels[0]) && copy_pays<In>(problem)) {
+      levels[0].map = channels_last_copy(levels[0].map, N, context);
+    }
+    if (problem.channels() > 0 && std::all_of(levels, levels + problem.levels, has_vectors)) {
       constexpr int kStageBytes = kSlabVectors * kStagedBins * sizeof(Vector<In>);
       static_assert(sizeof(Header<A>) + kTableBytes + kStageBytes <= kMaxSharedBytes);
       return launch(context, pool_vectors<In>, boxes,
@@ -315,13 +313,11 @@ void pool(const Problem& problem, Context& context) {
   }
 
   // With no channels the launch still checks the boxes.
-  const int64_t groups = std::max(ceil_div(problem.channels(), kLineChannels), 1);
-  const int64_t lines = groups * problem.bins_y();
-  params.lines_per_block =
-      std::clamp<int64_t>(boxes * lines / kBlocksToFillGpu, kWarps, kLinesPerBlock);
-  const int64_t parts = ceil_div(groups, ceil_div(params.lines_per_block, problem.bins_y())) *
-                        ceil_div(problem.bins_y(), params.lines_per_block);
-  launch(context, pool_rows<In, Out>, boxes, parts, kThreads,
+  const int64_t lines = int64_t(std::max(channel_groups<A>(problem), 1)) * problem.bins_y();
+  const int blocks_per_box = std::max(kBlocksToFillGpu / std::max(boxes, 1), 1);
+  const int64_t wanted = std::min<int64_t>(ceil_div(lines, blocks_per_box), kLinesPerBlock);
+  params.lines_per_block = ceil_div(std::max(wanted, ceil_div(lines, kMaxGridY)), kWarps) * kWarps;
+  launch(context, pool_rows<In, Out>, boxes, ceil_div(lines, params.lines_per_block), kThreads,
          params.stage_offset + kWarps * sizeof(LineStage<A>), params);
 }
 

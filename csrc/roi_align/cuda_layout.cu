@@ -15,8 +15,8 @@ constexpr int kSteps = kSide / kLinesPerStep;
 
 struct Params {
   View source, target;
-  int64_t pixels;           // Of one plane.
-  int64_t slabs, runs;      // Of kSide channels, and of kSide pixels in a plane.
+  int64_t pixels;       // Of one plane.
+  int64_t slabs, runs;  // Of kSide channels, and of kSide pixels in a plane.
   int64_t squares;
 };
 

@@ -8,9 +8,9 @@
 namespace pyops::roi_align {
 
 constexpr int kTile = 8;  // Pixels on a side.
-// A tile with this many terms to a row is crowded: one block would still be summing it after the
-// others had ended. A term is one bin's share of one row of a tile.
-constexpr int kCrowdedTerms = 384;
+// A tile with this many terms is crowded: one block would still be summing it after the others had
+// ended. A term is one bin's share of one row of a tile.
+constexpr int kCrowdedTerms = 1536;
 constexpr int kPlaceWarps = 4;
 
 struct Tile {
@@ -24,7 +24,7 @@ struct Footprint {
 
 // It starts as zeros, and only grows.
 struct alignas(16) TileLoad {
-  unsigned long long terms;  // An estimate, for one row.
+  unsigned long long terms;  // An estimate.
   int end, from_first;       // The tile's boxes are among [box_count - from_first, end).
 
   PYOPS_INLINE bool crowded() const { return terms >= kCrowdedTerms; }
@@ -64,14 +64,13 @@ struct Tiling {
   }
 };
 
-// About how many terms a box has in a row of a tile that it covers.
+// About how many terms a box has in each of its `down` by `across` tiles.
 template <class A>
-PYOPS_INLINE int terms_per_row(const Problem& problem, const Region<A>& region) {
-  const A height = std::fabs(region.y.bin), width = std::fabs(region.x.bin);
-  const A taps = std::min(2 * region.y.samples, height + 2);
-  const A bin_rows = height * A(problem.bins_y()) > taps ? taps / height : A(problem.bins_y());
-  const A bin_columns = width * A(problem.bins_x()) > kTile ? kTile / width + 1 : problem.bins_x();
-  return clamp_to_int(bin_rows * bin_columns, 1, kCrowdedTerms);
+PYOPS_INLINE int terms_per_tile(const Problem& problem, const Axis<A>& y, int down, int across) {
+  const A rows_per_bin = std::min(2 * y.samples, std::fabs(y.bin) + 2);
+  const A in_height =
+      std::min(A(problem.bins_y()) * rows_per_bin / A(down), A(problem.bins_y()) * kTile);
+  return clamp_to_int(in_height * (A(problem.bins_x()) / A(across) + 1), 1, kCrowdedTerms);
 }
 
 // The tiles along one axis that hold any of `pixels`.
@@ -81,7 +80,7 @@ PYOPS_INLINE Range tiles_holding(Range pixels, int size) {
 
 // A warp places one box, and its lanes add the box to its tiles' loads.
 template <class A>
-__global__ void __launch_bounds__(kPlaceWarps* cuda::kWarp)
+__global__ void __launch_bounds__(kPlaceWarps* cuda::kWarp, 1)
     place_boxes(const __grid_constant__ Tiling<A> tiling) {
   const Problem& problem = tiling.problem;
   const int k = blockIdx.x * kPlaceWarps + cuda::warp_index();
@@ -96,7 +95,8 @@ __global__ void __launch_bounds__(kPlaceWarps* cuda::kWarp)
 
   const Range down = tiles_holding(footprint.rows, region.y.size);
   const Range across = tiles_holding(footprint.columns, region.x.size);
-  const unsigned long long terms = terms_per_row(problem, region);
+  if (down.empty() || across.empty()) return;
+  const unsigned long long terms = terms_per_tile(problem, region.y, down.size(), across.size());
   for (int64_t i = cuda::lane_index(); i < int64_t(down.size()) * across.size(); i += cuda::kWarp) {
     const int row = int(i / across.size()), column = int(i % across.size());
     const int64_t number = tiling.number_of(

@@ -96,12 +96,77 @@ def test_any_shape(backend, data):
         pytest.param((2, 8, 12, 12), 700, (2, 2), 2, id="many boxes on a tile"),
         pytest.param((40, 4, 5, 5), 50, (2, 2), 2, id="many images"),
         pytest.param((1, 4, 1, 700), 4, (3, 3), 0, id="one row"),
+        pytest.param((1, 1, 1, 3000), 40, (1, 1), 2, id="long boxes of one bin"),
+        pytest.param((1, 3, 3, 3), 2, (60, 60), 1, id="many bins on a tile"),
     ],
 )
 def test_extreme_shapes(backend, shape, count, bins, ratio, layout):
     boxes = random_boxes(count, *shape[2:], shape[0]).double()
     boxes[0, 1:] = torch.tensor([0, 0, shape[3], shape[2]])
     check(backend, torch.randn(shape).double(), boxes, bins, 1, ratio, True, layout=layout)
+
+
+@pytest.mark.parametrize("ratio", [0, 2])
+@pytest.mark.parametrize("bins", [7, 20])
+def test_boxes_of_every_width_give_the_same_bits_in_both_layouts(backend, bins, ratio):
+    """CUDA reads a narrow box column by column, and a wide one tap by tap."""
+    widths = torch.tensor([*range(25, 35), *range(60, 68), 99.0])
+    boxes = torch.tensor([0, 0.3, 0.6, 0.3, 4.2]).repeat(len(widths), 1)
+    boxes[:, 3] += widths
+    arguments = backend, torch.randn(1, 10, 5, 100).double(), boxes, (2, bins), 1, ratio
+    assert_same(check(*arguments), check(*arguments, layout="channels_last"))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("layout", ["contiguous", "spread"])
+def test_many_boxes_on_one_map_give_the_same_bits_as_few(backend, layout, dtype):
+    """From 2**16 pairs of a box and a channel, CUDA copies the map to channels-last first."""
+    input = LAYOUTS[layout](backend(torch.randn(2, 520, 9, 11).to(dtype)))
+    boxes = backend(random_boxes(127, 9, 11, 2))
+    few = [pyops.roi_align(input, part, (1, 2), 1, 2) for part in boxes.split(126)]
+    assert_same(pyops.roi_align(input, boxes, (1, 2), 1, 2), torch.cat(few))
+
+
+def clustered_boxes(count, image=0):
+    """Around one small object, which lies across four tiles of the CUDA gradient."""
+    corners = torch.tensor([4, 5, 11, 10]) + torch.rand(count, 4) * 2 - 1
+    return torch.cat([torch.full((count, 1), image), corners], dim=1)
+
+
+@both_layouts
+@pytest.mark.parametrize(
+    ("count", "bins", "channels", "dtype"),
+    [
+        (5, 14, 4, torch.float64),
+        (20, 14, 132, torch.float32),
+        (20, 14, 3, torch.bfloat16),
+        (513, 3, 4, torch.float64),
+    ],
+    ids=str,
+)
+def test_clustered_boxes(backend, count, bins, channels, dtype, layout):
+    boxes = on_a_grid(clustered_boxes(count), (bins, bins))
+    input = torch.randn(1, channels, 13, 19).to(dtype)
+    check(backend, input, boxes, bins, 1, 2, layout=layout, oracle=torchvision.ops)
+
+
+def test_more_crowded_rows_than_blocks(backend):
+    """CUDA starts a block for each of 512 crowded rows. Here are 80 tiles of eight."""
+    boxes = torch.tensor([[image, 0.2, 0.1, 6.4, 6.3] for image in range(80)])
+    input = torch.randn(80, 1, 8, 8).double()
+    check(backend, input, boxes, 28, 1, 1, oracle=torchvision.ops)
+
+
+def test_boxes_on_other_images_do_not_change_a_gradients_bits(backend):
+    boxes = clustered_boxes(900)
+    boxes[:, 0] = torch.randint(2, (900,))
+    input, upstream = backend(torch.randn(2, 4, 13, 19)), torch.randn(900, 4, 3, 3)
+
+    def gradient(rows):
+        own = backend(boxes[rows])
+        return with_gradient(lambda x: pyops.roi_align(x, own, 3, 1, 2), input, upstream[rows])[1]
+
+    assert_same(gradient(slice(None))[0], gradient(boxes[:, 0] == 0)[0])
 
 
 @pytest.mark.backends("cpu", "cuda", "cpu_sanitized")

@@ -102,6 +102,25 @@ def test_a_non_finite_pixel_spreads_only_to_bins_that_sample_it(backend):
     assert (~pooled.isfinite()).nonzero().tolist() == [[0, 3, 0, 0]]
 
 
+@both_layouts
+def test_an_infinite_pixel_stays_infinite(backend, layout):
+    """Bins have two taps here, so a kernel that pads them to four must not add 0 * inf."""
+    input = LAYOUTS[layout](backend(torch.full((1, 12, 8, 8), math.inf)))
+    pooled = pyops.roi_align(input, backend(torch.tensor([[0, 0, 0, 7, 7.0]])), 7, 1, 2)
+    assert pooled.isposinf().all()
+
+
+@pytest.mark.parametrize("count", [1, 400])
+def test_an_infinite_gradient_spreads_only_to_pixels_of_its_bin(backend, count):
+    input, boxes = backend(torch.ones(1, 4, 8, 8), torch.tensor([[0, 0, 0, 6, 6.0]] * count))
+    upstream = torch.ones(count, 4, 2, 2)
+    upstream[-1, 3, 0, 1] = math.inf
+    _, gradient = with_gradient(lambda x: pyops.roi_align(x, boxes, 2, 1, 1), input, upstream)
+    assert (~gradient.isfinite()).nonzero().tolist() == [
+        [0, 3, y, x] for y in (1, 2) for x in (4, 5)
+    ]
+
+
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_16_bit_sums(backend, dtype):
     input, boxes = backend(
