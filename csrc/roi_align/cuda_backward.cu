@@ -3,7 +3,7 @@
 // no pass to zero the gradient, the same bits every run.
 //
 // A block takes the rows of one tile. A crowded tile gets a block for each row instead, whose warps
-// take the boxes in turn and then add their sums in a fixed order. Those blocks start first.
+// take turns at its work and then add their sums in a fixed order. Those blocks start first.
 #include "roi_align/cuda_layout.cuh"
 #include "roi_align/cuda_tiles.cuh"
 
@@ -18,12 +18,25 @@ constexpr int kThreadChannels = 4;
 constexpr int kSlab = kWarp * kThreadChannels;
 constexpr int kTermsInFlight = 8;       // Bins loaded before the first is used.
 constexpr int kCrowdedRowBlocks = 512;  // Blocks added to each slab's for the crowded rows.
+// In a crowded row the warps take turns by box, or by bin if a box has this many.
+constexpr int kManyBins = 100;
 
 template <class A>
 struct Params {
   Tiling<A> tiling;
   View grad;  // problem.pooled with channel vectors, padded with zeros.
   int slabs;
+};
+
+// Which items of a series of lists are a warp's: every `step`-th, where `step` is a power of two.
+struct Turns {
+  int next, step;
+
+  __device__ __forceinline__ explicit Turns(bool shared_by_warps)
+      : next(shared_by_warps ? warp_index() : 0), step(shared_by_warps ? kWarps : 1) {}
+
+  // The turns go on from list to list, so that short lists do not all fall to the first warps.
+  __device__ __forceinline__ void pass(int64_t items) { next = int((next - items) & (step - 1)); }
 };
 
 // The bins of one box that may reach a row of a tile. A warp numbers the bins of 32 boxes in a row.
@@ -181,12 +194,14 @@ __device__ __forceinline__ void add_terms(const T* channels, int count, const Wa
 // channels. So loads stay in flight from box to box, however few bins each has here.
 template <class T, class A>
 __device__ __forceinline__ void add_boxes(const Params<A>& params, int box, int y, int x,
-                                          const T* channels, WarpShared<A>& shared, Sums<A>& sums) {
+                                          const T* channels, Turns& turns, WarpShared<A>& shared,
+                                          Sums<A>& sums) {
   const int64_t bins = find_patches(params.tiling, box, y, x, shared);
-  for (int64_t first = 0; first < bins; first += kWarp) {
-    Term term{};
-    if (first + lane_index() < bins)
-      term = make_term<T>(params, first + lane_index(), y, x, shared);
+  int64_t first = turns.next;
+  turns.pass(bins);
+  for (; first < bins; first += kWarp * turns.step) {
+    const int64_t number = first + lane_index() * turns.step;
+    const Term term = number < bins ? make_term<T>(params, number, y, x, shared) : Term{};
     const unsigned votes = __ballot_sync(kAllLanes, term.pixels != 0);
     if (term.pixels != 0) shared.work.terms[votes_before_lane(votes)] = term;
     __syncwarp();
@@ -279,7 +294,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 1 : 2)
     const int64_t number = one_row ? tiling.crowded[part / kTile] : part - crowded_rows;
     const TileLoad load = tiling.loads[number];
     const Tile tile = tiling.tile_at(number);
-    if (load.crowded() && !one_row) continue;
+    if (load.terms >= tiling.crowded_terms && !one_row) continue;
 
     const View& map = problem.level[tile.level].map;
     const int y = tile.y + (one_row ? int(part % kTile) : warp_index());
@@ -291,20 +306,19 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 1 : 2)
         static_cast<const T*>(params.grad.data) + (channel < problem.channels() ? channel : slab);
 
     Sums<A> sums = {};
-    const int step = one_row ? kWarps : 1;
-    int next = one_row ? warp_index() : 0;  // The first of the hits that is this warp's.
+    const bool many_bins = problem.bins_y() * problem.bins_x() >= kManyBins;
+    Turns boxes(one_row && !many_bins), bins(one_row && many_bins);
     for (int first = problem.box_count() - load.from_first; first < load.end;) {
       int hits = 0;
       for (; first < load.end && hits <= kThreads; first += kThreads) {
         hits = find_hits(tiling, tile, rows, first, load.end, hits, shared);
       }
-      for (int start = next; on_map && start < hits; start += kWarp * step) {
-        const int hit = start + lane_index() * step;
-        add_boxes(params, hit < hits ? shared.hits[hit] : -1, y, tile.x, channels, warp_shared,
-                  sums);
+      for (int start = boxes.next; on_map && start < hits; start += kWarp * boxes.step) {
+        const int hit = start + lane_index() * boxes.step;
+        add_boxes(params, hit < hits ? shared.hits[hit] : -1, y, tile.x, channels, bins,
+                  warp_shared, sums);
       }
-      // The turns go on from list to list, so that boxes elsewhere do not change the order.
-      next = (next - hits) & (step - 1);
+      boxes.pass(hits);
     }
     if (one_row) add_across_warps(shared, sums);
     if (on_map && (!one_row || warp_index() == 0)) {
@@ -313,14 +327,23 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 1 : 2)
   }
 }
 
+// The terms from which a tile is crowded: one block would still be summing it after the others had
+// ended. Splitting a tile adds instructions, so the bar is higher where the GPU has more to do.
+int crowded_terms(const Problem& problem, int slabs) {
+  constexpr int kLeast = 384, kMost = 1536, kBinsPerTerm = 32;
+  const double bins = double(problem.box_count()) * problem.bins_y() * problem.bins_x() * slabs;
+  return clamp_to_int(bins / kBinsPerTerm, kLeast, kMost);
+}
+
 template <class T>
 void spread(const Problem& problem, Context& context) {
   using A = Acc<T>;
   const View grad = has_channel_vectors<T, kThreadChannels>(problem.pooled)
                         ? problem.pooled
                         : channels_last_copy(problem.pooled, kThreadChannels, context);
-  const Params<A> params{make_tiling<A>(problem, context), grad,
-                         ceil_div(problem.channels(), kSlab)};
+  const int slabs = ceil_div(problem.channels(), kSlab);
+  const Params<A> params{make_tiling<A>(problem, crowded_terms(problem, slabs), context), grad,
+                         slabs};
   // Only the device knows how many rows are crowded. Blocks stride over any that they lack.
   const int64_t tiles = params.tiling.tiles;
   const int64_t parts = tiles + std::min<int64_t>(tiles * kTile, kCrowdedRowBlocks);

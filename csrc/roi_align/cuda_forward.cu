@@ -17,10 +17,10 @@ using namespace cuda;
 
 constexpr int kThreads = 224;  // Seven warps, which share the usual 7 or 14 rows of bins evenly.
 constexpr int kWarps = kThreads / kWarp;
-constexpr int kMinBlocksPerSm = 4;
 constexpr int kTableBytes = 22 * 1024;  // The most that a box's tables may take.
 constexpr int kSlabVectors = 32;        // pool_vectors: 16-byte vectors of channels per block.
 constexpr int kStagedBins = 49;         // pool_vectors: bins per pass. Odd, against bank conflicts.
+constexpr int kLeastRunBins = 16;       // pool_vectors: the fewest bins that a block takes.
 constexpr int kLineBytes = 32;          // pool_rows: the sums of a line's channels, in each lane.
 constexpr int kStagedColumns = 64;      // pool_rows: columns per pass; so the most taps per bin.
 constexpr int kLinesPerBlock = 112;     // pool_rows: the most lines that a block takes.
@@ -28,17 +28,26 @@ constexpr int kBlocksToFillGpu = 512;   // About as many as a large GPU runs at 
 // With fewer (box, channel) pairs, a copy of the map saves less than its launch takes.
 constexpr int kLeastPlanesToCopy = 1 << 16;
 
+// The most blocks for each SM that leave a kernel enough registers.
+template <class T>
+constexpr int kVectorBlocksPerSm = sizeof(T) == 8 ? 2 : (sizeof(T) == 2 ? 3 : 4);
+template <class T>
+constexpr int kRowBlocksPerSm = sizeof(T) == 8 ? 2 : 4;
+
 struct Params {
   Problem problem;
   Latch* latch;
   int slots;         // Taps per bin that the tables have room for; 0 if there are no tables.
   int stage_offset;  // In shared memory, after the tables.
-  int64_t lines_per_block;
   Divisor by_bins_y, by_bins_x;
+  int64_t lines_per_block = 0;  // pool_rows.
+  // pool_vectors: a block takes one run of a box's bins for one slab of channels.
+  int bins_per_run = 0;
+  Divisor by_runs{1};
 };
 
 template <class T>
-__global__ void __launch_bounds__(kThreads, sizeof(T) == 2 ? 3 : kMinBlocksPerSm)
+__global__ void __launch_bounds__(kThreads, kVectorBlocksPerSm<T>)
     pool_vectors(const __grid_constant__ Params params) {
   using A = Acc<T>;
   constexpr int N = Vector<T>::kSize;
@@ -54,61 +63,62 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 2 ? 3 : kMinBlocksPerSm
   // Channel v * N + c of the slab is staged in row c * kSlabVectors + v: lanes then hit all banks.
   T* const stage = shared_memory<T>(params.stage_offset);
 
-  for (int slab = blockIdx.y * kSlabVectors * N; slab < problem.channels();
-       slab += gridDim.y * kSlabVectors * N) {
-    const int vectors = std::min((problem.channels() - slab) / N, +kSlabVectors);
-    const Divisor by_vectors(vectors);
-    const T* const source = map.at<T>(region.image, slab);
-    T* const target = problem.pooled.at<T>(blockIdx.x, slab);
+  const auto [slab_index, bin_run] = params.by_runs(blockIdx.y);
+  const int slab = slab_index * kSlabVectors * N;
+  const int end_bin = std::min(bins, (bin_run + 1) * params.bins_per_run);
+  const int vectors = std::min((problem.channels() - slab) / N, +kSlabVectors);
+  const Divisor by_vectors(vectors);
+  const T* const source = map.at<T>(region.image, slab);
+  T* const target = problem.pooled.at<T>(blockIdx.x, slab);
 
-    for (int first_bin = 0; first_bin < bins; first_bin += kStagedBins) {
-      const int staged = std::min(bins - first_bin, +kStagedBins);
-      for (int item = threadIdx.x; item < staged * vectors; item += kThreads) {
-        const auto [later, v] = by_vectors(item);
-        const int bin = first_bin + later;
-        const auto [i, j] = params.by_bins_x(bin);
-        A sum[N] = {};
-        const int rows = tables.in_bin_row(i), columns = tables.in_bin_column(j);
+  for (int first_bin = bin_run * params.bins_per_run; first_bin < end_bin;
+       first_bin += kStagedBins) {
+    const int staged = std::min(end_bin - first_bin, +kStagedBins);
+    for (int item = threadIdx.x; item < staged * vectors; item += kThreads) {
+      const auto [later, v] = by_vectors(item);
+      const int bin = first_bin + later;
+      const auto [i, j] = params.by_bins_x(bin);
+      A sum[N] = {};
+      const int rows = tables.in_bin_row(i), columns = tables.in_bin_column(j);
 #pragma unroll 1
-        for (int t = 0; t < columns; ++t) {
-          const Tap<A> tap = tables.of_bin_column(j)[t];
-          const T* const top = add_bytes(source + v * N, unsigned(tap.index) * column_bytes);
-          const auto read = [&](int, unsigned y) {
-            return load_vector<N>(add_bytes(top, y * row_bytes));
-          };
-          A column[N];
-          sum_taps(tables.of_bin_row(i), rows, read, column);
+      for (int t = 0; t < columns; ++t) {
+        const Tap<A> tap = tables.of_bin_column(j)[t];
+        const T* const top = add_bytes(source + v * N, unsigned(tap.index) * column_bytes);
+        const auto read = [&](int, unsigned y) {
+          return load_vector<N>(add_bytes(top, y * row_bytes));
+        };
+        A column[N];
+        sum_taps(tables.of_bin_row(i), rows, read, column);
 #pragma unroll
-          for (int c = 0; c < N; ++c) sum[c] = multiply_add(tap.weight, column[c], sum[c]);
-        }
-        Vector<T> result;
-#pragma unroll
-        for (int c = 0; c < N; ++c) result.item[c] = T(sum[c]);
-        if (transposed) {
-#pragma unroll
-          for (int c = 0; c < N; ++c) {
-            stage[(c * kSlabVectors + v) * kStagedBins + bin - first_bin] = result.item[c];
-          }
-        } else {
-          store_vector(target + int64_t(bin) * problem.channels() + v * N, result);
-        }
+        for (int c = 0; c < N; ++c) sum[c] = multiply_add(tap.weight, column[c], sum[c]);
       }
-      if (!transposed) continue;
-
-      __syncthreads();
-      for (int v = warp_index(); v < vectors; v += kWarps) {
-        T* bins_out = target + int64_t(v * N) * bins + first_bin + lane_index();
+      Vector<T> result;
 #pragma unroll
-        for (int c = 0; c < N; ++c, bins_out += bins) {
-          const T* const row = stage + (c * kSlabVectors + v) * kStagedBins + lane_index();
+      for (int c = 0; c < N; ++c) result.item[c] = T(sum[c]);
+      if (transposed) {
 #pragma unroll
-          for (int bin = 0; bin < kStagedBins; bin += kWarp) {
-            if (bin + lane_index() < staged) bins_out[bin] = row[bin];
-          }
+        for (int c = 0; c < N; ++c) {
+          stage[(c * kSlabVectors + v) * kStagedBins + bin - first_bin] = result.item[c];
         }
+      } else {
+        store_vector(target + int64_t(bin) * problem.channels() + v * N, result);
       }
-      __syncthreads();  // The next pass overwrites the stage.
     }
+    if (!transposed) continue;
+
+    __syncthreads();
+    for (int v = warp_index(); v < vectors; v += kWarps) {
+      T* bins_out = target + int64_t(v * N) * bins + first_bin + lane_index();
+#pragma unroll
+      for (int c = 0; c < N; ++c, bins_out += bins) {
+        const T* const row = stage + (c * kSlabVectors + v) * kStagedBins + lane_index();
+#pragma unroll
+        for (int bin = 0; bin < kStagedBins; bin += kWarp) {
+          if (bin + lane_index() < staged) bins_out[bin] = row[bin];
+        }
+      }
+    }
+    __syncthreads();  // The next pass overwrites the stage.
   }
 }
 
@@ -219,7 +229,7 @@ __device__ __forceinline__ void pool_line(const Problem& problem, const Tables<A
 }
 
 template <class In, class Out>
-__global__ void __launch_bounds__(kThreads, sizeof(In) == 8 ? 2 : kMinBlocksPerSm)
+__global__ void __launch_bounds__(kThreads, kRowBlocksPerSm<In>)
     pool_rows(const __grid_constant__ Params params) {
   using A = Acc<Out>;
   constexpr int N = kLineChannels<A>;
@@ -286,13 +296,13 @@ void pool(const Problem& problem, Context& context) {
                 context.latch,
                 table_slots<A>(problem),
                 0,
-                0,
                 Divisor(problem.bins_y()),
                 Divisor(problem.bins_x())};
   params.stage_offset =
       ceil_div(Tables<A>::bytes(problem.bins_y() + problem.bins_x(), params.slots), 16) * 16;
   // Boxes vary fastest in the grid, so that the blocks in flight share channels, and so L2.
   const int boxes = problem.box_count();
+  const int blocks_per_box = std::max(kBlocksToFillGpu / std::max(boxes, 1), 1);
 
   if constexpr (std::is_same_v<In, Out>) {
     constexpr int N = Vector<In>::kSize;
@@ -303,18 +313,23 @@ void pool(const Problem& problem, Context& context) {
     if (!has_vectors(levels[0]) && copy_pays<In>(problem)) {
       levels[0].map = channels_last_copy(levels[0].map, N, context);
     }
-    if (problem.channels() > 0 && std::all_of(levels, levels + problem.levels, has_vectors)) {
+    const int slabs = ceil_div(problem.channels(), kSlabVectors * N);
+    if (slabs > 0 && slabs <= kMaxGridY &&
+        std::all_of(levels, levels + problem.levels, has_vectors)) {
       constexpr int kStageBytes = kSlabVectors * kStagedBins * sizeof(Vector<In>);
       static_assert(sizeof(Header<A>) + kTableBytes + kStageBytes <= kMaxSharedBytes);
-      return launch(context, pool_vectors<In>, boxes,
-                    ceil_div(problem.channels(), kSlabVectors * N), kThreads,
+      const int bins = problem.bins_y() * problem.bins_x();
+      params.bins_per_run =
+          std::max(ceil_div(bins, std::max(blocks_per_box / slabs, 1)), +kLeastRunBins);
+      const int runs = ceil_div(bins, params.bins_per_run);
+      params.by_runs = Divisor(runs);
+      return launch(context, pool_vectors<In>, boxes, slabs * runs, kThreads,
                     params.stage_offset + kStageBytes, params);
     }
   }
 
   // With no channels the launch still checks the boxes.
   const int64_t lines = int64_t(std::max(channel_groups<A>(problem), 1)) * problem.bins_y();
-  const int blocks_per_box = std::max(kBlocksToFillGpu / std::max(boxes, 1), 1);
   const int64_t wanted = std::min<int64_t>(ceil_div(lines, blocks_per_box), kLinesPerBlock);
   params.lines_per_block = ceil_div(std::max(wanted, ceil_div(lines, kMaxGridY)), kWarps) * kWarps;
   launch(context, pool_rows<In, Out>, boxes, ceil_div(lines, params.lines_per_block), kThreads,

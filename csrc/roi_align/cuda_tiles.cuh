@@ -8,9 +8,6 @@
 namespace pyops::roi_align {
 
 constexpr int kTile = 8;  // Pixels on a side.
-// A tile with this many terms is crowded: one block would still be summing it after the others had
-// ended. A term is one bin's share of one row of a tile.
-constexpr int kCrowdedTerms = 1536;
 constexpr int kPlaceWarps = 4;
 
 struct Tile {
@@ -22,12 +19,11 @@ struct Footprint {
   int image, level;
 };
 
-// It starts as zeros, and only grows.
+// A tile's work. It starts as zeros, and only grows. A term is one bin's share of one row of a
+// tile.
 struct alignas(16) TileLoad {
   unsigned long long terms;  // An estimate.
   int end, from_first;       // The tile's boxes are among [box_count - from_first, end).
-
-  PYOPS_INLINE bool crowded() const { return terms >= kCrowdedTerms; }
 };
 
 template <class A>
@@ -41,6 +37,7 @@ struct Tiling {
   // Tiles are numbered from the coarsest level, whose tiles meet the most boxes and so start first.
   int64_t first_tile[kMaxLevels];
   int64_t tiles;
+  unsigned crowded_terms;  // A tile with this many is crowded.
 
   PYOPS_INLINE int tiles_down(int level) const {
     return ceil_div(int(problem.level[level].map.size[2]), kTile);
@@ -66,11 +63,12 @@ struct Tiling {
 
 // About how many terms a box has in each of its `down` by `across` tiles.
 template <class A>
-PYOPS_INLINE int terms_per_tile(const Problem& problem, const Axis<A>& y, int down, int across) {
+PYOPS_INLINE int terms_per_tile(const Tiling<A>& tiling, const Axis<A>& y, int down, int across) {
+  const Problem& problem = tiling.problem;
   const A rows_per_bin = std::min(2 * y.samples, std::fabs(y.bin) + 2);
   const A in_height =
       std::min(A(problem.bins_y()) * rows_per_bin / A(down), A(problem.bins_y()) * kTile);
-  return clamp_to_int(in_height * (A(problem.bins_x()) / A(across) + 1), 1, kCrowdedTerms);
+  return clamp_to_int(in_height * (A(problem.bins_x()) / A(across) + 1), 1, tiling.crowded_terms);
 }
 
 // The tiles along one axis that hold any of `pixels`.
@@ -96,7 +94,7 @@ __global__ void __launch_bounds__(kPlaceWarps* cuda::kWarp, 1)
   const Range down = tiles_holding(footprint.rows, region.y.size);
   const Range across = tiles_holding(footprint.columns, region.x.size);
   if (down.empty() || across.empty()) return;
-  const unsigned long long terms = terms_per_tile(problem, region.y, down.size(), across.size());
+  const unsigned long long terms = terms_per_tile(tiling, region.y, down.size(), across.size());
   for (int64_t i = cuda::lane_index(); i < int64_t(down.size()) * across.size(); i += cuda::kWarp) {
     const int row = int(i / across.size()), column = int(i % across.size());
     const int64_t number = tiling.number_of(
@@ -105,16 +103,17 @@ __global__ void __launch_bounds__(kPlaceWarps* cuda::kWarp, 1)
     atomicMax(&load.end, k + 1);
     atomicMax(&load.from_first, problem.box_count() - k);
     const unsigned long long before = atomicAdd(&load.terms, terms);
-    if (before < kCrowdedTerms && before + terms >= kCrowdedTerms) {
+    if (before < tiling.crowded_terms && before + terms >= tiling.crowded_terms) {
       tiling.crowded[atomicAdd(tiling.crowded_count, 1ull)] = number;
     }
   }
 }
 
 template <class A>
-Tiling<A> make_tiling(const Problem& problem, Context& context) {
+Tiling<A> make_tiling(const Problem& problem, int crowded_terms, Context& context) {
   Tiling<A> tiling{};
   tiling.problem = problem;
+  tiling.crowded_terms = crowded_terms;
   for (int level = problem.levels - 1; level >= 0; --level) {
     tiling.first_tile[level] = tiling.tiles;
     tiling.tiles += problem.images() * tiling.tiles_down(level) * tiling.tiles_across(level);

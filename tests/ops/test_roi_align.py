@@ -137,7 +137,9 @@ def clustered_boxes(count, image=0):
 @pytest.mark.parametrize(
     ("count", "bins", "channels", "dtype"),
     [
-        (5, 14, 4, torch.float64),
+        (1, 14, 4, torch.float64),
+        (70, 10, 4, torch.float64),
+        (70, 9, 4, torch.float64),
         (20, 14, 132, torch.float32),
         (20, 14, 3, torch.bfloat16),
         (513, 3, 4, torch.float64),
