@@ -299,6 +299,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 1 : 2)
     const View& map = problem.level[tile.level].map;
     const int y = tile.y + (one_row ? int(part % kTile) : warp_index());
     const bool on_map = y < map.size[2];
+    if (one_row && !on_map) continue;
     const Range rows = one_row ? Range{y, y + 1} : Range{tile.y, tile.y + kTile};
     // Lanes past the last channel read the slab's first, and write nothing.
     const int channel = slab + lane_index() * kThreadChannels;
