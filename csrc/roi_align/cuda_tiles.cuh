@@ -9,6 +9,7 @@ namespace pyops::roi_align {
 
 constexpr int kTile = 8;  // Pixels on a side.
 constexpr int kPlaceWarps = 4;
+constexpr int kTilesInFlight = 8;  // Atomics that a lane starts before it waits for the first.
 
 struct Tile {
   int level, image, y, x;
@@ -95,17 +96,27 @@ __global__ void __launch_bounds__(kPlaceWarps* cuda::kWarp, 1)
   const Range across = tiles_holding(footprint.columns, region.x.size);
   if (down.empty() || across.empty()) return;
   const unsigned long long terms = terms_per_tile(tiling, region.y, down.size(), across.size());
-  for (int64_t i = cuda::lane_index(); i < int64_t(down.size()) * across.size(); i += cuda::kWarp) {
-    const int row = int(i / across.size()), column = int(i % across.size());
-    const int64_t number = tiling.number_of(
-        {region.level, region.image, (down.begin + row) * kTile, (across.begin + column) * kTile});
-    TileLoad& load = tiling.loads[number];
-    atomicMax(&load.end, k + 1);
-    atomicMax(&load.from_first, problem.box_count() - k);
-    const unsigned long long before = atomicAdd(&load.terms, terms);
-    if (before < tiling.crowded_terms && before + terms >= tiling.crowded_terms) {
-      tiling.crowded[atomicAdd(tiling.crowded_count, 1ull)] = number;
-    }
+  const int64_t corner =
+      tiling.number_of({region.level, region.image, down.begin * kTile, across.begin * kTile});
+  const int64_t count = int64_t(down.size()) * across.size();
+  const int pitch = tiling.tiles_across(region.level);
+  for (int64_t first = cuda::lane_index(); first < count; first += kTilesInFlight * cuda::kWarp) {
+    const int tiles = int(std::min<int64_t>(ceil_div(count - first, cuda::kWarp), +kTilesInFlight));
+    int64_t number[kTilesInFlight];
+    unsigned long long before[kTilesInFlight];
+    cuda::unrolled<kTilesInFlight>(tiles, [&](int i) {
+      const int64_t index = first + i * cuda::kWarp;
+      number[i] = corner + index + index / across.size() * (pitch - across.size());
+      TileLoad& load = tiling.loads[number[i]];
+      atomicMax(&load.end, k + 1);
+      atomicMax(&load.from_first, problem.box_count() - k);
+      before[i] = atomicAdd(&load.terms, terms);
+    });
+    cuda::unrolled<kTilesInFlight>(tiles, [&](int i) {
+      if (before[i] < tiling.crowded_terms && before[i] + terms >= tiling.crowded_terms) {
+        tiling.crowded[atomicAdd(tiling.crowded_count, 1ull)] = number[i];
+      }
+    });
   }
 }
 

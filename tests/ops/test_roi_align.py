@@ -15,6 +15,8 @@ from tests.helpers import FLOATS, LAYOUTS, assert_matches, assert_same, with_gra
 from tests.ops.samples import random_boxes
 
 both_layouts = pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
+# The CUDA gradient puts its lanes on pixels for up to 16 channels, and on channels for more.
+few_and_many_channels = pytest.mark.parametrize("channels", [3, 17])
 
 
 def on_a_grid(boxes, bins):
@@ -53,7 +55,7 @@ def test_against_oracles(backend, oracle, ratio, aligned):
 @pytest.mark.tiny
 @both_layouts
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
-@pytest.mark.parametrize("channels", [1, 3, 16, 72, 264])
+@pytest.mark.parametrize("channels", [1, 3, 16, 17, 72, 264])
 def test_types_and_channel_counts(backend, channels, dtype, layout):
     input = torch.randn(2, channels, 11, 19).to(dtype)
     check(
@@ -98,6 +100,8 @@ def test_any_shape(backend, data):
         pytest.param((1, 4, 1, 700), 4, (3, 3), 0, id="one row"),
         pytest.param((1, 1, 1, 3000), 40, (1, 1), 2, id="long boxes of one bin"),
         pytest.param((1, 3, 3, 3), 2, (60, 60), 1, id="many bins on a tile"),
+        pytest.param((1, 17, 3, 3), 2, (60, 60), 1, id="many bins and channels on a tile"),
+        pytest.param((1, 17, 150, 210), 3, (2, 3), 1, id="bins wider than a tile"),
     ],
 )
 def test_extreme_shapes(backend, shape, count, bins, ratio, layout):
@@ -143,6 +147,10 @@ def clustered_boxes(count, image=0):
         (20, 14, 132, torch.float32),
         (20, 14, 3, torch.bfloat16),
         (513, 3, 4, torch.float64),
+        (1, 14, 17, torch.float64),
+        (70, 10, 17, torch.float64),
+        (70, 9, 17, torch.float64),
+        (513, 3, 17, torch.float64),
     ],
     ids=str,
 )
@@ -152,17 +160,44 @@ def test_clustered_boxes(backend, count, bins, channels, dtype, layout):
     check(backend, input, boxes, bins, 1, 2, layout=layout, oracle=torchvision.ops)
 
 
-def test_more_crowded_rows_than_blocks(backend):
-    """CUDA starts a block for each of 512 crowded rows. Here are 80 tiles of eight."""
-    boxes = torch.tensor([[image, 0.2, 0.1, 6.4, 6.3] for image in range(80)])
-    input = torch.randn(80, 1, 8, 8).double()
+@pytest.mark.parametrize(("images", "channels"), [(140, 1), (80, 17)])
+def test_more_crowded_rows_than_blocks(backend, images, channels):
+    """CUDA starts blocks for 512 crowded rows, or 1,024 with few channels. An image has eight."""
+    boxes = torch.tensor([[image, 0.2, 0.1, 6.4, 6.3] for image in range(images)])
+    input = torch.randn(images, channels, 8, 8).double()
     check(backend, input, boxes, 28, 1, 1, oracle=torchvision.ops)
 
 
-def test_boxes_on_other_images_do_not_change_a_gradients_bits(backend):
+@few_and_many_channels
+@pytest.mark.parametrize("count", [4, 150])
+def test_a_gradient_has_the_same_bits_in_every_layout(backend, count, channels):
+    input, boxes = backend(torch.randn(1, channels, 13, 19), clustered_boxes(count))
+    upstream = backend(torch.randn(count, channels, 3, 4))
+
+    def gradient(layout):
+        x = layout(input).detach().requires_grad_()
+        return torch.autograd.grad(pyops.roi_align(x, boxes, (3, 4), 1, 2), x, layout(upstream))[0]
+
+    for layout in LAYOUTS.values():
+        assert_same(gradient(layout), gradient(LAYOUTS["contiguous"]))
+
+
+@pytest.mark.parametrize("ratio", [0, 1, 2, 3])
+def test_samples_that_barely_reach_a_tile(backend, ratio):
+    """Wide, narrow, empty and reversed bins slide across the edges of the CUDA gradient's tiles."""
+    starts = torch.arange(-2, 18).double()[:, None] + torch.tensor([-1e-6, 0, 1e-6]).double()
+    low, extent = torch.cartesian_prod(starts.flatten(), torch.tensor([-16, 0, 1, 16]).double()).T
+    low = low + 0.5
+    boxes = torch.stack([low * 0, low, low, low + extent, low + extent], dim=1)
+    input = torch.randn(1, 2, 17, 16).double()
+    check(backend, input, boxes, 2, 1, ratio, True, oracle=torchvision.ops)
+
+
+@few_and_many_channels
+def test_boxes_on_other_images_do_not_change_a_gradients_bits(backend, channels):
     boxes = clustered_boxes(900)
     boxes[:, 0] = torch.randint(2, (900,))
-    input, upstream = backend(torch.randn(2, 4, 13, 19)), torch.randn(900, 4, 3, 3)
+    input, upstream = backend(torch.randn(2, channels, 13, 19)), torch.randn(900, channels, 3, 3)
 
     def gradient(rows):
         own = backend(boxes[rows])

@@ -111,9 +111,10 @@ def test_an_infinite_pixel_stays_infinite(backend, layout):
 
 
 @pytest.mark.parametrize("count", [1, 400])
-def test_an_infinite_gradient_spreads_only_to_pixels_of_its_bin(backend, count):
-    input, boxes = backend(torch.ones(1, 4, 8, 8), torch.tensor([[0, 0, 0, 6, 6.0]] * count))
-    upstream = torch.ones(count, 4, 2, 2)
+@pytest.mark.parametrize("channels", [4, 17])
+def test_an_infinite_gradient_spreads_only_to_pixels_of_its_bin(backend, channels, count):
+    input, boxes = backend(torch.ones(1, channels, 8, 8), torch.tensor([[0, 0, 0, 6, 6.0]] * count))
+    upstream = torch.ones(count, channels, 2, 2)
     upstream[-1, 3, 0, 1] = math.inf
     _, gradient = with_gradient(lambda x: pyops.roi_align(x, boxes, 2, 1, 1), input, upstream)
     assert (~gradient.isfinite()).nonzero().tolist() == [
