@@ -4,6 +4,7 @@
 //
 // A block takes the rows of one tile. A crowded tile gets a block for each row instead, whose warps
 // take turns at its work and then add their sums in a fixed order. Those blocks start first.
+// Few channels have a kernel of their own.
 #include "roi_align/cuda_backward_few_channels.cuh"
 #include "roi_align/cuda_gather.cuh"
 #include "roi_align/cuda_layout.cuh"
