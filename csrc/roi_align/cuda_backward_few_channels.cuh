@@ -139,7 +139,7 @@ __device__ __forceinline__ void write_rows(const View& map, const Job& job, Shar
 }
 
 template <class T>
-__global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 4 : 8)
+__global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 4 : 7)
     gather_tiles(const __grid_constant__ Params<Acc<T>> params) {
   using A = Acc<T>;
   Shared<A>& shared = *cuda::shared_memory<Shared<A>>();
