@@ -14,6 +14,7 @@ PYOPS_FLATTEN void add_box(int bins, const int* sources, const A* grads, int cha
   for (int bin = 0; bin < bins; ++bin, sources += channels, grads += N) {
     if constexpr (N > kNarrowBlock) {
       next.step();
+      prefetch(sources, kSourcesAhead);
       if (channels == N) {
         auto places = load_bits<Vec<unsigned, N>>(sources) - first;
         places = places < spare ? places : spare;

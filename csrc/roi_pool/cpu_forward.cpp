@@ -78,7 +78,8 @@ struct Packed {
 // [bin][channels], and `part_stride` apart.
 template <bool kSources, int N, class S, class A = Acc<S>>
 PYOPS_FLATTEN void pool_box(const Packed<N, S> packed, const Region<A> region, const Range* columns,
-                            A* values, int* sources, int channels, int64_t part_stride) {
+                            A* values, int* sources, int channels, int64_t part_stride,
+                            Prefetcher output) {
   constexpr int kStep = Packed<N, S>::kStep, kParts = Packed<N, S>::kParts;
   const int64_t bins = region.x.bins;
   Range above{-1, -1};
@@ -94,6 +95,7 @@ PYOPS_FLATTEN void pool_box(const Packed<N, S> packed, const Region<A> region, c
       continue;
     }
     for (int j = 0; j < bins; ++j) {
+      if (N > kNarrowBlock) output.step();
       const auto maxima = rows.empty() || columns[j].empty()
                               ? packed.all(region.initial(rows, columns[j]))
                               : packed.template largest<kSources>(rows, columns[j]);
@@ -102,6 +104,7 @@ PYOPS_FLATTEN void pool_box(const Packed<N, S> packed, const Region<A> region, c
         store_bits(values + int64_t(j) * N + part * kStep, maxima[part].value);
         if (!kSources) continue;
         int* const own = sources + part * part_stride + int64_t(j) * channels;
+        if (N > kNarrowBlock) prefetch(own, kSourcesAhead);
         if constexpr (N == 1) {
           *own = maxima[part].source;
         } else {
@@ -173,7 +176,7 @@ void pool(const Problem& problem, Context& context) {
       const auto pool_one = problem.sources ? pool_box<true, N, S> : pool_box<false, N, S>;
       pool_one(source, region, columns[worker], values[worker],
                problem.sources ? sources_of(problem, k, first, per_part) : nullptr, per_part,
-               part_stride);
+               part_stride, prefetch_bins<N, T>(pooled, k, first, problem.bins()));
       unpack<N>(values[worker], strip_of<N, T>(pooled, k, first, 0, 0, problem.bins()));
     }
   });

@@ -18,6 +18,9 @@ using Values = std::conditional_t<N == 1, A, Vec<A, N>>;
 template <class A, int N>
 using Places = std::conditional_t<N == 1, int, Integers<A, N>>;
 
+// How far ahead sources are prefetched. The processor's own prefetcher stops at each page.
+constexpr int kSourcesAhead = 1024;
+
 // Sources are [block of channels][box][bin][channel], so that each task's are one run.
 inline int* sources_of(const Problem& problem, int64_t box, int64_t first, int channels) {
   return problem.sources + (first * problem.pooled.size[0] + box * channels) * problem.bins();
