@@ -50,7 +50,8 @@ def indexed_boxes(count: int, images: int, size: tuple[int, int], clustered: boo
 def round_objects(count: int, size: tuple[int, int], objects: int, side: float) -> Tensor:
     """Proposals for a few objects of about `side` pixels, as a detector's heads get them."""
     found = boxes(objects, *size, 0.8 * side, 1.2 * side)[torch.randint(objects, (count,))]
-    return found + (torch.rand(count, 4) - 0.5) * 0.3 * side
+    jitter = (torch.rand(count, 4) - 0.5) * 0.3 * side
+    return (found + jitter).clamp(min=0).minimum(torch.tensor(size[::-1]).repeat(2))
 
 
 def beside(coordinates: Tensor, features: Tensor) -> Tensor:

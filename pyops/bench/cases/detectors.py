@@ -105,6 +105,12 @@ def _inference(
     return Workload(lambda: detect(patched), {STOCK: lambda: detect(stock)}, compare=compare)
 
 
+def _sort_proposals(rpn: nn.Module, inputs: Any, output: Any) -> Any:
+    """Torchvision lists equal scores in no set order, and the heads sample boxes by their place."""
+    proposals, losses = output
+    return [boxes.unique(dim=0) for boxes in proposals], losses
+
+
 def training(device: torch.device, photo: Tensor, objects: int = 4) -> Workload:
     """A step of Mask R-CNN, with seeded weights and a few drawn objects."""
     pixels, size = photo.to(device), (photo.shape[1], photo.shape[2])
@@ -117,6 +123,7 @@ def training(device: torch.device, photo: Tensor, objects: int = 4) -> Workload:
         "labels": torch.arange(1, objects + 1, device=device),
         "masks": pyops.paste_masks(filled, boxes, size, convention="detectron2").byte(),
     }
+    stock.rpn.register_forward_hook(_sort_proposals)
     patched = copy.deepcopy(stock)
     pyops.patch(patched)
 
