@@ -12,8 +12,7 @@ import torch
 
 from pyops.bench.case import Call
 
-#: Every contender is timed at least once in each round.
-ROUNDS = 5
+_ROUNDS, _CALLS_PER_TURN = 3, 2
 # Larger than any cache.
 _BUFFER_BYTES = 512 << 20
 
@@ -72,11 +71,14 @@ def times(
     """
     clock = _by_events if device.type == "cuda" and not latency else by_host_clock
     timings: dict[str, list[Timing]] = {name: [] for name in calls}
-    synchronize(device)
-    for _ in range(ROUNDS):
+    for _ in range(_ROUNDS):
         for name, call in calls.items():
-            turn_end = time.perf_counter() + seconds / ROUNDS
-            timings[name].append(clock(call, device))
+            # During the others' turns, a virtual machine can give the memory that this one freed
+            # back to its host. The first call then pays for it, and may take three times as long.
+            call()
+            synchronize(device)
+            turn_end = time.perf_counter() + seconds / _ROUNDS
+            timings[name] += [clock(call, device) for _ in range(_CALLS_PER_TURN)]
             while time.perf_counter() < turn_end:
                 timings[name].append(clock(call, device))
     return timings

@@ -100,9 +100,6 @@ def _measure(case: Case, device: torch.device, seconds: float) -> tuple[Record, 
         limit = max(_SLOW_SECONDS, _SLOW_FACTOR * min(agreeing.values()))
         agreeing = {name: took for name, took in agreeing.items() if took <= limit}
     calls = {OURS: workload.ours} | {name: workload.peers[name] for name in agreeing}
-    for call in calls.values():
-        if isinstance(call, Lazy):
-            call()  # Another's first run can make torch.compile start again.
     seconds *= _MODEL_PATIENCE if case.is_model else 1
     latency = case.is_small or case.drawn is not None
     for name, timings in measure.times(calls, device, seconds, latency=latency).items():

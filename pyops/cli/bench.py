@@ -55,7 +55,7 @@ def bench(
         typer.Option(
             min=0,
             max=600,
-            help="Time each contender for this long, and at least five times: 0.3, or 0.1 in a "
+            help="Time each contender for this long, and at least six times: 0.3, or 0.1 in a "
             "sweep.",
         ),
     ] = None,

@@ -115,14 +115,26 @@ def test_only_agreeing_peers_get_a_ratio():
     assert not results.all_agree(run)
 
 
-def test_a_slow_contender_is_timed_five_times():
+def test_a_slow_contender_is_timed_six_times():
     def slow():
         time.sleep(0.002)
         return torch.ones(1)
 
     run = {"device": "cpu", "bytes_per_second": 1e9, "cases": []}
     results.add(run, Case("slow", "", lambda _: Workload(slow, {"peer": slow})), 0)
-    assert [row["calls"] for row in run["cases"][0]["contenders"].values()] == [5, 5]
+    assert [row["calls"] for row in run["cases"][0]["contenders"].values()] == [6, 6]
+
+
+def test_the_first_call_after_anothers_turn_is_not_timed(monkeypatch):
+    clock, last = [0.0], [None]
+
+    def call(name):
+        clock[0] += 1 if last[0] == name else 100
+        last[0] = name
+
+    monkeypatch.setattr(time, "perf_counter", lambda: clock[0])
+    timings = measure.times({"a": lambda: call("a"), "b": lambda: call("b")}, CPU, 0)
+    assert {timing.seconds for own in timings.values() for timing in own} == {1}
 
 
 @pytest.mark.parametrize("drawn", [None, Drawn("op", 0, False, False)])

@@ -7,7 +7,7 @@ import pytest
 from rich.console import Console
 
 from bench import tables, targets
-from pyops.bench import cases, measure, results, table
+from pyops.bench import cases, results, table
 from tests.bench.test_sweep import record
 
 FORMAT_1 = sorted((Path(__file__).parent / "format_1").glob("*.json"))
@@ -60,4 +60,4 @@ def test_the_published_runs_were_fair(path):
     rows = [row for case in run["cases"] for row in case["contenders"].values()]
     assert run["torch_huge_pages"]
     assert results.all_agree(run)
-    assert min(row["calls"] for row in rows if "seconds" in row) >= measure.ROUNDS
+    assert min(row["calls"] for row in rows if "seconds" in row) >= 5
