@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from pyops import _native
@@ -69,9 +68,9 @@ def _encode(trace: Callable[[int], Tensor], shape: tuple[int, ...]) -> list[Rle]
     return found
 
 
-def _fetch(values: Tensor, length: int) -> NDArray[Any]:
-    """The first `length` of `values`, on the host. A GPU copies fastest to pinned memory."""
-    if not values.is_cuda:
+def _fetch(values: Tensor, length: int) -> Any:
+    """The first `length` of `values`, as a NumPy array. A GPU copies fastest to pinned memory."""
+    if values.is_cpu:
         return values.numpy(force=True)[:length]
     values = values[:length]
     host = torch.empty_like(values, device="cpu", pin_memory=len(values) <= _MOST_PINNED)
