@@ -74,15 +74,6 @@ void run_block() {
                 : "a thread of the block never reached a barrier";
 }
 
-// Which of the lanes in `mask`, of the warp that starts at thread `first`, brought `value`.
-unsigned lanes_holding(uint64_t value, int first, unsigned mask) {
-  unsigned lanes = 0;
-  for (int lane = 0; lane < kWarp; ++lane) {
-    if (mask >> lane & 1) lanes |= unsigned(threads[first + lane].value == value) << lane;
-  }
-  return lanes;
-}
-
 const char* check_launch(dim3 grid, int thread_count, size_t shared_bytes) {
   if (thread_count < 1 || thread_count > kMaxThreads) return "illegal launch: block size";
   if (grid.x == 0 || grid.y == 0 || grid.z == 0) return "illegal launch: empty grid";
@@ -172,13 +163,7 @@ uint64_t meet_warp(Exchange exchange, unsigned mask, uint64_t value, int source)
       if (other.exchange != exchange || other.mask != mask) {
         fail("lanes of a warp wait at different operations");
       }
-      if (exchange == Exchange::kShuffle) {
-        other.result = threads[first + other.source].value;
-      } else if (exchange == Exchange::kMatch) {
-        other.result = lanes_holding(other.value, first, mask);
-      } else {
-        other.result = votes;
-      }
+      other.result = exchange == Exchange::kShuffle ? threads[first + other.source].value : votes;
       ready.push_back(first + lane);
     }
     shuffle_last(__builtin_popcount(mask));

@@ -150,35 +150,18 @@ T __shfl_down_sync(unsigned mask, T value, unsigned distance) {
 }
 inline int __any_sync(unsigned mask, int vote) { return __ballot_sync(mask, vote) != 0; }
 inline int __all_sync(unsigned mask, int vote) { return __ballot_sync(mask, vote) == mask; }
-inline unsigned __match_any_sync(unsigned mask, int value) {
-  return emulator::meet_warp(emulator::Exchange::kMatch, mask, unsigned(value));
-}
 
 // Bits and bytes.
 
 inline int __popc(unsigned bits) { return std::popcount(bits); }
 inline int __ffs(unsigned bits) { return bits ? std::countr_zero(bits) + 1 : 0; }
 inline int __clz(unsigned bits) { return std::countl_zero(bits); }
-inline unsigned __funnelshift_l(unsigned low, unsigned high, unsigned shift) {
-  return (uint64_t(high) << 32 | low) << (shift & 31) >> 32;
-}
 inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned shift) {
   return unsigned((uint64_t(high) << 32 | low) >> (shift & 31));
-}
-inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
-  const uint64_t bytes = uint64_t(high) << 32 | low;
-  unsigned result = 0;
-  for (int i = 0; i < 4; ++i) result |= (bytes >> 8 * (selector >> 4 * i & 7) & 0xff) << 8 * i;
-  return result;
 }
 
 // Memory.
 
-template <class T>
-T __ldg(const T* source) {
-  return *source;
-}
-inline void __threadfence() {}
 inline void __threadfence_system() {}
 
 // One thread runs at a time, so every update is atomic. Floating-point atomics are left out on
@@ -199,8 +182,4 @@ T atomicMin(T* address, T value) {
 template <std::integral T>
 T atomicMax(T* address, T value) {
   return std::exchange(*address, T(std::max(*address, value)));
-}
-template <std::integral T>
-T atomicOr(T* address, T value) {
-  return std::exchange(*address, T(*address | value));
 }

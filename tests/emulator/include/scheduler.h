@@ -28,10 +28,9 @@ char* shared_memory();
 // Waits for the whole block to reach the barrier on `line`. Returns whether any thread voted.
 bool meet_block(bool vote, int line);
 
-enum class Exchange { kNothing, kBallot, kShuffle, kMatch };
+enum class Exchange { kNothing, kBallot, kShuffle };
 
-// Waits for the lanes in `mask`. Returns their votes, the value of lane `source`, or the lanes
-// that brought the same value.
+// Waits for the lanes in `mask`. Returns their votes, or the value of lane `source`.
 uint64_t meet_warp(Exchange exchange, unsigned mask, uint64_t value, int source = 0);
 
 }  // namespace emulator
