@@ -40,9 +40,12 @@ target_link_libraries(torch INTERFACE torch_cpu)
 file(GLOB OP_SOURCES CONFIGURE_DEPENDS csrc/*/op.cpp)
 file(GLOB CPU_SOURCES CONFIGURE_DEPENDS csrc/*/cpu*.cpp)
 file(GLOB CUDA_SOURCES CONFIGURE_DEPENDS csrc/*/cuda*.cu)
+set(CPU_BACKEND_SOURCES csrc/common/torch/backend_cpu.cpp csrc/common/torch/workers_cpu.cpp)
 
-add_library(ops OBJECT ${OP_SOURCES} csrc/common/torch/call.cpp csrc/common/torch/pixels.cpp)
-target_link_libraries(ops PUBLIC torch)
+add_library(ops OBJECT ${OP_SOURCES}
+  csrc/common/torch/call.cpp csrc/common/torch/fork.cpp csrc/common/torch/pixels.cpp)
+find_package(Threads REQUIRED)
+target_link_libraries(ops PUBLIC torch Threads::Threads ${CMAKE_DL_LIBS})
 
 function(add_op_library name)
   add_library(${name} MODULE ${ARGN})
@@ -61,7 +64,7 @@ endif()
 
 # One whole library per instruction set. In a shared one the linker could give the baseline code an
 # inline function that was compiled for AVX-512.
-add_library(backend_cpu OBJECT csrc/common/torch/backend_cpu.cpp)
+add_library(backend_cpu OBJECT ${CPU_BACKEND_SOURCES})
 target_link_libraries(backend_cpu PUBLIC torch)
 target_compile_definitions(backend_cpu PRIVATE PYOPS_NAMESPACE="pyops")
 set(INSTRUCTION_SETS baseline)

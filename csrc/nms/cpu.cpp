@@ -14,8 +14,13 @@ namespace {
 
 using namespace cpu;
 
-// This many boxes meet those kept before them in parallel, and then each other in turn.
-constexpr int kBatch = 256;
+// A batch of boxes meets those kept before it in parallel, and then its boxes meet each other in
+// turn. Small batches leave less to do in turn, but each opens a parallel region, which is slow
+// when other processes share the cores. So batches double, up to a share of all boxes.
+constexpr int kFirstBatch = 256;
+constexpr int kLargeBatches = 6;
+// A batch that takes fewer nanoseconds than this gets no parallel region.
+constexpr double kMinParallelCost = 40e3;
 constexpr double kCostPerVector = 1.5;
 
 template <class A>
@@ -63,8 +68,8 @@ class Ranks {
     last_of_best_ = samples[rank];
   }
 
-  // Up to kBatch more, or none at the end.
-  std::span<const int> next() {
+  // Up to `batch_size` more, or none at the end.
+  std::span<const int> next(int batch_size) {
     for (; taken_ == order_.size() && parts_ < 2; ++parts_) {
       std::vector<int> part(keys_.size());
       int count = 0;
@@ -76,7 +81,7 @@ class Ranks {
       for (int& index : order_) index = part[index];
       taken_ = 0;
     }
-    const size_t size = std::min<size_t>(kBatch, order_.size() - taken_);
+    const size_t size = std::min<size_t>(batch_size, order_.size() - taken_);
     return std::span(order_).subspan(std::exchange(taken_, taken_ + size), size);
   }
 
@@ -99,9 +104,14 @@ int suppress_as(const Problem& problem) {
   Ranks ranks(problem);
   std::unordered_map<int64_t, Kept<A>> classes;
   int count = 0;
-  for (std::span<const int> order; !(order = ranks.next()).empty();) {
+  const int max_batch = std::max<int64_t>(kFirstBatch, problem.scores.size[0] / kLargeBatches);
+  std::vector<Entry> batch;
+  for (int ranked = 0;;) {
+    const std::span<const int> order = ranks.next(std::clamp(ranked, kFirstBatch, max_batch));
+    if (order.empty()) break;
     const int size = int(order.size());
-    Entry batch[kBatch];
+    ranked += size;
+    batch.resize(size);
     double vectors = 0;
     for (int i = 0; i < size; ++i) {
       const int64_t index = order[i];
@@ -109,7 +119,8 @@ int suppress_as(const Problem& problem) {
       batch[i] = {Candidate<A>::read(problem, index), &kept, 0};
       vectors += kept.vectors();
     }
-    if (const Tasks tasks(size, vectors * kCostPerVector, 16); tasks.workers() > 1) {
+    const double cost = vectors * kCostPerVector;
+    if (const Tasks tasks(size, cost, 16); cost >= kMinParallelCost && tasks.workers() > 1) {
       tasks.run([&](int64_t i, int) {
         const Kept<A>& kept = *batch[i].kept;
         batch[i].seen =

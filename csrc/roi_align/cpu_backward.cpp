@@ -32,7 +32,7 @@ PYOPS_INLINE void add_to_rows(const Band& band, const Taps<A>& taps, const Tap<A
     row[i] = band.coverage->origin(rows[i].index) - top;
     weight[i] = rows[i].weight;
   }
-  for (const int x : taps.columns) {
+  for (const int x : taps.map_columns()) {
     const auto value = Block<A, N>::read(line);
     line += N;
     PYOPS_UNROLL
@@ -121,8 +121,8 @@ void spread(const Problem& problem, bool channels_last, Context& context) {
   const Coverage nothing;
   std::deque<Coverage> coverages;
   std::vector<Band> bands;
-  int64_t most_pixels = 0, all_pixels = 0;
-  const int64_t least_bands = ceil_div<int64_t>(2 * cpu::max_workers(), blocks * problem.images());
+  int64_t max_pixels = 0, all_pixels = 0;
+  const int64_t min_bands = ceil_div<int64_t>(2 * cpu::max_workers(), blocks * problem.images());
   Range run{0, 0};
   for (int level = 0; level < problem.levels; ++level) {
     const int height = problem.level[level].map.size[2], width = problem.level[level].map.size[3];
@@ -131,7 +131,7 @@ void spread(const Problem& problem, bool channels_last, Context& context) {
       continue;
     }
     const int tallest = std::clamp<int64_t>(kBandBytes / (int64_t(width) * N * sizeof(A)), 1,
-                                            ceil_div<int64_t>(height, least_bands));
+                                            ceil_div<int64_t>(height, min_bands));
     const int band_height = ceil_div(height, ceil_div(height, tallest));
     for (int image = 0; image < problem.images(); ++image) {
       const bool used = run.end < std::ssize(boxes) && boxes[run.end].level == level &&
@@ -143,7 +143,7 @@ void spread(const Problem& problem, bool channels_last, Context& context) {
       for (int y = 0; y < height; y += band_height) {
         const Range rows{y, std::min(y + band_height, height)};
         bands.push_back({level, image, rows, run, &coverage});
-        most_pixels = std::max(most_pixels, coverage.offset(rows.end) - coverage.offset(y));
+        max_pixels = std::max(max_pixels, coverage.offset(rows.end) - coverage.offset(y));
       }
       all_pixels += int64_t(height) * width;
     }
@@ -155,8 +155,9 @@ void spread(const Problem& problem, bool channels_last, Context& context) {
   const cpu::Tasks tasks(band_count * blocks, (16 * bins + all_pixels) * blocks,
                          channels_last ? blocks : band_count);
   const int64_t work_size =
-      (int64_t(staged_bin_rows(problem)) * problem.bins_x() + most_columns(taps)) * N;
-  const cpu::PerWorker<A> scratch(context, tasks, work_size + most_pixels * N);
+      (int64_t(staged_bin_rows(problem)) * problem.bins_x() + max_columns(taps)) * N;
+  const cpu::PerWorker<A> scratch(context, tasks, work_size + max_pixels * N);
+  std::vector<TapBuilder<A>> builders(tasks.workers());
   tasks.run([&](int64_t task, int worker) {
     const Band& band = bands[channels_last ? task / blocks : task % band_count];
     const int channel = (channels_last ? task % blocks : task / band_count) * N;
@@ -175,7 +176,8 @@ void spread(const Problem& problem, bool channels_last, Context& context) {
           next < band.boxes.end
               ? cpu::prefetch_bins<N, T>(problem.pooled, boxes[next].k, channel, problem.bins_y())
               : cpu::Prefetcher();
-      add_box<N, T>(problem, band, boxes[i], taps[i], channel, ahead, scratch[worker], sums);
+      const Taps<A> box_taps = builders[worker].complete(problem, boxes[i], taps[i]);
+      add_box<N, T>(problem, band, boxes[i], box_taps, channel, ahead, scratch[worker], sums);
     }
     write_band<N, T>(problem.level[band.level].map, band, channel, sums);
   });

@@ -34,8 +34,8 @@ PYOPS_INLINE void add_rows(const Source<T, Row>& source, const Taps<A>& taps, co
     sum.write(sums);
   };
 
-  const int count = taps.columns.size();
-  const int* columns = taps.columns.data();
+  const int count = taps.column_count;
+  const int* columns = taps.columns;
   int j = 0;
   if (N == 1 && taps.adjacent && source.step == 1) {
     for (; j + kBlock <= count; j += kBlock) add.template operator()<kBlock>(columns[j], line + j);
@@ -107,7 +107,7 @@ void pool_in_place(const Problem& problem, std::span<const Box<A>> boxes) {
     const Box<A>& box = boxes[i];
     auto& [builder, work] = workers[worker];
     const Taps<A> taps = builder.build(problem, box);
-    work.resize(std::max<size_t>(work.size(), work_size(problem, taps.columns.size(), 1)));
+    work.resize(std::max<size_t>(work.size(), work_size(problem, taps.column_count, 1)));
     const View& map = problem.level[box.level].map;
     const auto row = [stride = map.stride[2]](int y) { return y * stride; };
     for (int next = 0; next < problem.channels(); next += N) {
@@ -145,7 +145,8 @@ void pool_repacked(const Problem& problem, std::span<const Box<A>> boxes, Contex
   const cpu::Tasks tasks(batches.size() * blocks,
                          cost_of(problem, boxes, N) + 4.0 * all_pixels * blocks);
   const cpu::PerWorker<A> scratch(context, tasks,
-                                  most_pixels * N + work_size(problem, most_columns(taps), N));
+                                  most_pixels * N + work_size(problem, max_columns(taps), N));
+  std::vector<TapBuilder<A>> builders(tasks.workers());
   tasks.run([&](int64_t task, int worker) {
     const Range run = batches[task / blocks].boxes;
     const Coverage& coverage = batches[task / blocks].coverage;
@@ -164,7 +165,8 @@ void pool_repacked(const Problem& problem, std::span<const Box<A>> boxes, Contex
             strip_of<N, const In>(map, boxes[i].image, channel, y, span.begin, span.size()),
             packed + coverage.offset(y) * N);
       }
-      pool_block<N, Out>(problem, Source<A, decltype(row)>{packed, row, N}, taps[i], boxes[i].k,
+      const Taps<A> box_taps = builders[worker].complete(problem, boxes[i], taps[i]);
+      pool_block<N, Out>(problem, Source<A, decltype(row)>{packed, row, N}, box_taps, boxes[i].k,
                          channel, packed + most_pixels * N);
     }
   });

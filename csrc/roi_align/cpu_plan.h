@@ -27,15 +27,19 @@ struct Taps {
   const Tap<A>* taps;
   const int* starts;  // Of each row of bins' taps, and then of each column's.
   int bins_y;
-  std::span<const int> columns;  // The map columns that are read.
-  Range rows, span;              // The bounds of the map rows and columns that are read.
-  bool adjacent;                 // Whether `columns` is exactly `span`.
+  const int* columns;  // The map columns that are read.
+  int column_count;
+  Range rows, span;  // The bounds of the map rows and columns that are read.
+  bool adjacent;     // Whether `columns` is exactly `span`.
 
   std::span<const Tap<A>> of_bin_row(int i) const {
     return {taps + starts[i], taps + starts[i + 1]};
   }
   std::span<const Tap<A>> of_bin_column(int j) const { return of_bin_row(bins_y + j); }
+  std::span<const int> map_columns() const { return {columns, size_t(column_count)}; }
   bool empty() const { return rows.empty() || span.empty(); }
+  // Without tables, only the bounds and the number of columns are known.
+  bool has_tables() const { return starts != nullptr; }
 };
 
 // One worker's memory for taps.
@@ -69,15 +73,25 @@ class alignas(64) TapBuilder {
       region.x.for_each_tap(j, [&](int x, A weight) { taps_.push_back({column_of(x), weight}); });
       starts_.push_back(taps_.size());
     }
-    return {taps_.data(), starts_.data(), problem.bins_y(), columns_, rows, span, adjacent};
+    return {taps_.data(), starts_.data(), problem.bins_y(), columns_.data(), int(columns_.size()),
+            rows,         span,           adjacent};
   }
 
-  // The result lasts as long as the builder.
-  Taps<A> build_and_keep(const Problem& problem, const Region<A>& region) {
+  // The result lasts as long as the builder. Tables of more than `max_bytes` are left out.
+  Taps<A> build_and_keep(const Problem& problem, const Region<A>& region, int64_t max_bytes) {
     Taps<A> taps = build(problem, region);
-    taps.taps = keep(taps_), taps.starts = keep(starts_);
-    taps.columns = {keep(columns_), columns_.size()};
+    const int64_t bytes = taps_.size() * sizeof(Tap<A>) + columns_.size() * sizeof(int);
+    if (bytes > max_bytes) {
+      taps.taps = nullptr, taps.starts = nullptr, taps.columns = nullptr;
+      return taps;
+    }
+    taps.taps = keep(taps_), taps.starts = keep(starts_), taps.columns = keep(columns_);
     return taps;
+  }
+
+  // `kept` itself, or if it has no tables, the same taps built again.
+  Taps<A> complete(const Problem& problem, const Region<A>& region, const Taps<A>& kept) {
+    return kept.has_tables() ? kept : build(problem, region);
   }
 
  private:
@@ -129,7 +143,8 @@ Range run_on_one_map(std::span<const Box<A>> boxes, int begin) {
           })};
 }
 
-// Every box's taps.
+// Every box's taps. A box's tables grow with its size, so together they are held to the size of the
+// pooled tensor and a few megabytes. Those of larger boxes are built again where they are used.
 template <class A>
 struct AllTaps {
   std::vector<Taps<A>> boxes;
@@ -138,18 +153,22 @@ struct AllTaps {
   AllTaps(const Problem& problem, std::span<const Box<A>> sorted) : boxes(sorted.size()) {
     const cpu::Tasks tasks(sorted.size(),
                            60.0 * sorted.size() * (problem.bins_y() + problem.bins_x()), 32);
+    constexpr int64_t kSpareBytes = 4 << 20;
+    const int64_t pooled_bytes =
+        int64_t(problem.channels()) * problem.bins_y() * problem.bins_x() * sizeof(A);
+    const int64_t max_bytes = pooled_bytes + kSpareBytes / std::max<int64_t>(sorted.size(), 1);
     builders = std::make_unique<TapBuilder<A>[]>(tasks.workers());
     tasks.run([&](int64_t i, int worker) {
-      boxes[i] = builders[worker].build_and_keep(problem, sorted[i]);
+      boxes[i] = builders[worker].build_and_keep(problem, sorted[i], max_bytes);
     });
   }
 };
 
 template <class A>
-int64_t most_columns(std::span<const Taps<A>> all) {
-  size_t most = 0;
-  for (const Taps<A>& taps : all) most = std::max(most, taps.columns.size());
-  return most;
+int64_t max_columns(std::span<const Taps<A>> all) {
+  int count = 0;
+  for (const Taps<A>& taps : all) count = std::max(count, taps.column_count);
+  return count;
 }
 
 // The pixels of a map that some boxes read, as one span per row, laid end to end. A few boxes on
@@ -165,17 +184,23 @@ class Coverage {
     }
     spans_.resize(rows.size());
     for (const Taps<A>& taps : boxes) {
-      for (int i = 0; i < bins_y && !taps.empty(); ++i) {
-        for (const Tap<A>& tap : taps.of_bin_row(i)) {
-          Range& span = spans_[tap.index - rows.begin];
-          span = span.hull(taps.span);
-        }
+      const auto cover = [&](int y) {
+        Range& span = spans_[y - rows.begin];
+        span = span.hull(taps.span);
+      };
+      if (taps.empty()) continue;
+      if (!taps.has_tables()) {
+        for (int y = taps.rows.begin; y < taps.rows.end; ++y) cover(y);
+        continue;
+      }
+      for (int i = 0; i < bins_y; ++i) {
+        for (const Tap<A>& tap : taps.of_bin_row(i)) cover(tap.index);
       }
     }
     offsets_.reserve(spans_.size() + 1);
     for (Range& span : spans_) {
-      if (!span.empty()) {  // Widen to whole vectors, which are copied faster than fewer pixels
-                            // are.
+      if (!span.empty()) {
+        // Whole vectors are copied faster than fewer pixels are.
         const int size = std::min(ceil_div(span.size(), cpu::kLanes<A>) * cpu::kLanes<A>, width);
         span.begin = std::min(span.begin, width - size);
         span.end = span.begin + size;

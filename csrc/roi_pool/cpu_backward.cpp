@@ -9,12 +9,12 @@ namespace {
 // pixel at its end takes the gradients that have no source, so that no branch depends on the data.
 template <int N, class A>
 PYOPS_FLATTEN void add_box(int bins, const int* sources, const A* grads, int channels, Range pixels,
-                           A* sums, Prefetcher next) {
+                           A* sums, int64_t ahead, Prefetcher next) {
   const unsigned first = pixels.begin, spare = pixels.size();
   for (int bin = 0; bin < bins; ++bin, sources += channels, grads += N) {
     if constexpr (N > kNarrowBlock) {
       next.step();
-      prefetch(sources, kSourcesAhead);
+      prefetch(sources, ahead);
       if (channels == N) {
         auto places = load_bits<Vec<unsigned, N>>(sources) - first;
         places = places < spare ? places : spare;
@@ -43,6 +43,7 @@ void scatter(const Problem& problem, Context& context) {
                                                          double(pooled.size[0]) * problem.bins()));
   const PerWorker<A> sums(context, tasks, (size + 1) * N),
       grads(context, tasks, int64_t(problem.bins()) * N);
+  const int64_t ahead = sources_ahead(problem, N);
   tasks.run([&](int64_t task, int worker) {
     const int64_t n = task / blocks, first = task % blocks * N;
     const int channels = int(std::min<int64_t>(N, map.size[1] - first));
@@ -65,8 +66,8 @@ void scatter(const Problem& problem, Context& context) {
       }
       // Boxes of one image usually follow each other.
       const int64_t next = std::min<int64_t>(k + 1, pooled.size[0] - 1);
-      add_box<N>(problem.bins(), sources_of(problem, k, first, channels), grads[worker], channels,
-                 {int(begin), int(end)}, sum,
+      add_box<N>(problem.bins(), sources_of(problem, k, first), grads[worker], channels,
+                 {int(begin), int(end)}, sum, ahead,
                  prefetch_bins<N, T>(pooled, next, first, problem.bins()));
     }
     clear(strip(0, begin));

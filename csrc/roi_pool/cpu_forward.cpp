@@ -79,7 +79,7 @@ struct Packed {
 template <bool kSources, int N, class S, class A = Acc<S>>
 PYOPS_FLATTEN void pool_box(const Packed<N, S> packed, const Region<A> region, const Range* columns,
                             A* values, int* sources, int channels, int64_t part_stride,
-                            Prefetcher output) {
+                            int64_t ahead, Prefetcher output) {
   constexpr int kStep = Packed<N, S>::kStep, kParts = Packed<N, S>::kParts;
   const int64_t bins = region.x.bins;
   Range above{-1, -1};
@@ -104,7 +104,7 @@ PYOPS_FLATTEN void pool_box(const Packed<N, S> packed, const Region<A> region, c
         store_bits(values + int64_t(j) * N + part * kStep, maxima[part].value);
         if (!kSources) continue;
         int* const own = sources + part * part_stride + int64_t(j) * channels;
-        if (N > kNarrowBlock) prefetch(own, kSourcesAhead);
+        if (N > kNarrowBlock) prefetch(own, ahead);
         if constexpr (N == 1) {
           *own = maxima[part].source;
         } else {
@@ -169,14 +169,15 @@ void pool(const Problem& problem, Context& context) {
       source = {map.at<T>(group.image), 0, 0, map.stride[2], int(map.size[3])};
     }
     const int per_part = std::min(channels, Packed<N, S>::kStep);
-    const int64_t part_stride = per_part * pooled.size[0] * problem.bins();
+    const int64_t part_stride = int64_t(per_part) * problem.bins();
+    const int64_t ahead = sources_ahead(problem, N);
     for (const int k : group.boxes) {
       const Region<A>& region = plan.regions[k];
       for (int j = 0; j < region.x.bins; ++j) columns[worker][j] = region.x[j];
       const auto pool_one = problem.sources ? pool_box<true, N, S> : pool_box<false, N, S>;
       pool_one(source, region, columns[worker], values[worker],
-               problem.sources ? sources_of(problem, k, first, per_part) : nullptr, per_part,
-               part_stride, prefetch_bins<N, T>(pooled, k, first, problem.bins()));
+               problem.sources ? sources_of(problem, k, first) : nullptr, per_part, part_stride,
+               ahead, prefetch_bins<N, T>(pooled, k, first, problem.bins()));
       unpack<N>(values[worker], strip_of<N, T>(pooled, k, first, 0, 0, problem.bins()));
     }
   });

@@ -18,12 +18,16 @@ using Values = std::conditional_t<N == 1, A, Vec<A, N>>;
 template <class A, int N>
 using Places = std::conditional_t<N == 1, int, Integers<A, N>>;
 
-// How far ahead sources are prefetched. The processor's own prefetcher stops at each page.
-constexpr int kSourcesAhead = 1024;
+// Sources are [box][block of channels][bin][channel].
+inline int* sources_of(const Problem& problem, int64_t box, int64_t first_channel) {
+  return problem.sources + (box * problem.pooled.size[1] + first_channel) * problem.bins();
+}
 
-// Sources are [block of channels][box][bin][channel], so that each task's are one run.
-inline int* sources_of(const Problem& problem, int64_t box, int64_t first, int channels) {
-  return problem.sources + (first * problem.pooled.size[0] + box * channels) * problem.bins();
+// How far ahead a task prefetches sources: to its block of a later box, about 4 KB of work away.
+// The processor's own prefetcher stops at each page.
+inline int64_t sources_ahead(const Problem& problem, int block_channels) {
+  const int64_t boxes = std::max<int64_t>(1024 / (int64_t(problem.bins()) * block_channels), 1);
+  return boxes * problem.pooled.size[1] * problem.bins();
 }
 
 // Boxes of one image, and the rectangle that holds them.

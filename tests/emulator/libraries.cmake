@@ -39,7 +39,7 @@ foreach(name pyops_emulated pyops_emulated_sanitized)
 endforeach()
 target_link_libraries(pyops_emulated_sanitized PRIVATE sanitizers)
 
-add_test_library(pyops_cpu_sanitized ${CPU_SOURCES} csrc/common/torch/backend_cpu.cpp)
+add_test_library(pyops_cpu_sanitized ${CPU_SOURCES} ${CPU_BACKEND_SOURCES})
 target_compile_options(pyops_cpu_sanitized PRIVATE ${FLAGS_${PYOPS_TESTING_ISA}})
 target_link_libraries(pyops_cpu_sanitized PRIVATE sanitizers)
 

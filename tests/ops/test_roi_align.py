@@ -301,3 +301,17 @@ def test_levels_of_mixed_layouts_and_an_unused_one(backend):
     gradients = torch.autograd.grad(pooled.sum(), maps)
     assert [bool(gradient.any()) for gradient in gradients] == [False, True, False, False]
     assert [gradient.stride() for gradient in gradients] == [level.stride() for level in maps]
+
+
+@pytest.mark.backends("cpu")
+@pytest.mark.parametrize("size", [(3, 900), (900, 3)])
+def test_boxes_whose_taps_are_not_kept(backend, size):
+    """So many boxes leave each little room, and the long ones' tables are built where used."""
+    input, boxes = (
+        torch.randn(2, 20, *size, dtype=torch.float64),
+        random_boxes(3000, *size, 2).double(),
+    )
+    ours = with_gradient(lambda x: pyops.roi_align(x, boxes, (1, 2)), input)
+    theirs = with_gradient(lambda x: torchvision.ops.roi_align(x, boxes, (1, 2)), input)
+    for actual, expected in zip(ours, theirs, strict=True):
+        assert_matches(actual, expected)

@@ -11,8 +11,9 @@ namespace pyops::cpu {
 
 int max_workers();
 
-// Calls work(0) to work(workers - 1), in parallel where torch allows it.
-void run_workers(int workers, const std::function<void(int)>& work);
+// Calls work(0) to work(workers - 1), in parallel where that is possible and pays. `cost` is as
+// for Tasks. Every worker has the caller's floating-point mode.
+void run_workers(int workers, double cost, const std::function<void(int)>& work);
 
 // Hands out task numbers to workers as they come free. A task's result must not depend on who
 // runs it: that is what makes the output the same at any thread count.
@@ -22,6 +23,7 @@ class Tasks {
   // A worker takes up to `run` consecutive tasks at a time.
   Tasks(int64_t count, double cost, int64_t run = 1)
       : count_(count),
+        cost_(cost),
         workers_(int(
             std::clamp<double>(std::min<double>(cost / kCostPerWorker, count), 1, max_workers()))),
         run_(std::clamp<int64_t>(count / (kRunsPerWorker * workers_), 1, run)) {}
@@ -36,7 +38,7 @@ class Tasks {
       std::atomic<int64_t> taken = 0;
     };
     std::vector<Counter> counters(workers_);
-    run_workers(workers_, [&](int worker) {
+    run_workers(workers_, cost_, [&](int worker) {
       for (int step = 0; step < workers_; ++step) {
         const int share = (worker + step) % workers_;
         const int64_t first = count_ * share / workers_, last = count_ * (share + 1) / workers_;
@@ -55,6 +57,7 @@ class Tasks {
   static constexpr int kRunsPerWorker = 4;
 
   int64_t count_;
+  double cost_;
   int workers_;
   int64_t run_;
 };

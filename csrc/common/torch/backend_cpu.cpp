@@ -1,10 +1,5 @@
 #include <sys/mman.h>
-#include <torch/csrc/stable/ops.h>
 
-#include <exception>
-#include <mutex>
-
-#include "common/cpu/parallel.h"
 #include "common/torch/backend.h"
 
 namespace pyops::backend {
@@ -37,25 +32,3 @@ void prepare([[maybe_unused]] void* data, [[maybe_unused]] int64_t bytes) {
 }
 
 }  // namespace pyops::backend
-
-namespace pyops::cpu {
-
-int max_workers() { return torch::stable::get_num_threads(); }
-
-void run_workers(int workers, const std::function<void(int)>& work) {
-  if (workers <= 1) return work(0);
-  // An exception loses its type and message where it crosses torch's C interface.
-  std::exception_ptr failure;
-  std::mutex mutex;
-  torch::stable::parallel_for(0, workers, 1, [&](int64_t begin, int64_t end) {
-    try {
-      for (int64_t worker = begin; worker < end; ++worker) work(worker);
-    } catch (...) {
-      const std::lock_guard lock(mutex);
-      failure = std::current_exception();
-    }
-  });
-  if (failure) std::rethrow_exception(failure);
-}
-
-}  // namespace pyops::cpu

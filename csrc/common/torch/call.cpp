@@ -5,6 +5,7 @@
 #include <iomanip>
 
 #include "common/torch/backend.h"
+#include "common/torch/fork.h"
 
 namespace pyops {
 namespace {
@@ -235,6 +236,7 @@ Call::Output Call::empty(const Shape& shape, DType dtype, bool channels_last) co
 
 Tensor Call::copy(const Tensor& tensor, DType dtype) {
   Tensor target = scratch_.emplace_back(empty(shape_of(tensor), dtype).tensor);
+  const WithoutInheritedThreads guard;
   return torch::stable::copy_(target, tensor);
 }
 
