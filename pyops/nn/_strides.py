@@ -1,11 +1,17 @@
 """Working out a pyramid's scales from its sizes and its images'."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 from torch import Tensor
 
 # Detectors pad their batches to a multiple of this unless told otherwise.
 _USUAL_PADDING = 32
+_WIDER_PADDINGS = 64, 128
+# Convolutions without padding leave a map up to this many cells short of its image.
+_MAX_LOST_CELLS = 4
+# A side of fewer cells than this says little about the stride.
+_THIN_MAP = 16
 
 
 def _nearest_stride(image: int, feature: int) -> float:
@@ -18,19 +24,62 @@ def _nearest_stride(image: int, feature: int) -> float:
     return up / down
 
 
+def _round_up(size: int, multiple: int) -> int:
+    return (size + multiple - 1) // multiple * multiple
+
+
+def _possible_strides(image: int, cells: int) -> list[float]:
+    """The powers of two at which `cells` span `image` pixels and a padding that is in use."""
+    nearest = _nearest_stride(image, cells)
+    strides = [nearest * 2**doublings for doublings in range(6)]
+    padded = _round_up(image, _USUAL_PADDING)
+    # A network rounds a map's size either up or down.
+    found = [stride for stride in strides if (cells - 1) * stride < padded]
+    found = [stride for stride in found if (cells + 1) * stride > image]
+    if any(cells * stride >= image for stride in found):
+        return found
+    wider = [_round_up(image, multiple) for multiple in _WIDER_PADDINGS]
+    found += [stride for stride in strides if any(cells * stride == size for size in wider)]
+    if not found and cells * nearest < image < (cells + _MAX_LOST_CELLS) * nearest:
+        return [nearest]
+    return found
+
+
+def _first_stride(
+    map_size: Sequence[int], image_size: Sequence[int], size_divisible: int | None
+) -> float:
+    if size_divisible is not None:
+        image_size = [_round_up(side, size_divisible) for side in image_size]
+    (map_height, map_width), (height, width) = map_size, image_size
+    # The side with more pixels to a cell has less padding. Rounding hides that on a thin map.
+    if min(map_height, map_width) < _THIN_MAP < max(map_height, map_width):
+        by_height = map_height > map_width
+    else:
+        by_height = height * map_width > width * map_height
+    image, cells = (height, map_height) if by_height else (width, map_width)
+    if size_divisible is not None or cells == 0:
+        return _nearest_stride(image, cells)
+    strides = _possible_strides(image, cells)
+    if len(strides) != 1:
+        raise ValueError(
+            f"MultiScaleRoIAlign: cannot tell the scale of a {map_height} x {map_width} map from "
+            f"images of up to {height} x {width}. Pass spatial_scales, or size_divisible, the "
+            "multiple to which batches are padded (1 if they are not)"
+        )
+    return strides[0]
+
+
 def infer_scales(
     features: Sequence[Tensor], image_shapes: Sequence[Sequence[int]], size_divisible: int | None
 ) -> list[float]:
     """Each level's scale, a power of two, given the sizes of the images before they were padded."""
     if not image_shapes:
         raise ValueError("MultiScaleRoIAlign: image_shapes must have one size per image, got none")
-    # Padding and rounding distort the longer side less.
-    dim = -2 if features[0].shape[-2] >= features[0].shape[-1] else -1
-    image = max([shape[dim] for shape in image_shapes])
-    if size_divisible is None:
-        # A map that falls short of its image at the nearest stride shows that there was padding.
-        finest = features[0].shape[dim]
-        short = (finest + 1) * _nearest_stride(image, finest) <= image
-        size_divisible = _USUAL_PADDING if short else 1
-    padded = (image + size_divisible - 1) // size_divisible * size_divisible
-    return [1 / _nearest_stride(padded, level.shape[dim]) for level in features]
+    largest = [max([shape[dim] for shape in image_shapes]) for dim in (-2, -1)]
+    strides = [_first_stride(features[0].shape[-2:], largest, size_divisible)]
+    sides = [max(level.shape[-2], level.shape[-1]) for level in features]
+    for before, side in pairwise(sides):
+        # Rounding hides the ratio of small maps: one cell follows three, two or one.
+        is_half = abs(2 * side - before) <= 1
+        strides.append(strides[-1] * (2 if is_half else _nearest_stride(before, side)))
+    return [1 / stride for stride in strides]

@@ -50,12 +50,13 @@ class MultiScaleRoIAlign(_Base):
     """`pyops.multiscale_roi_align` as a module, in place of torchvision's.
 
     Each level's scale is worked out on every call from its size and the images' sizes, and is a
-    power of two. The arguments beyond torchvision's are:
+    power of two. Where the sizes leave it in doubt, the call raises. The
+    arguments beyond torchvision's are:
 
     Args:
         aligned: as for `pyops.roi_align`.
-        size_divisible: the multiple to which batches are padded. It settles the scales for images
-            under about 20 pixels, and for padding to more than 32.
+        size_divisible: the multiple to which batches are padded. Without it, padding is
+            taken to be to a multiple of 32 or less, unless the sizes rule that out.
         spatial_scales: the scales themselves, finest first.
     """
 

@@ -1,5 +1,8 @@
 """The pooling modules, against torchvision's."""
 
+import math
+from itertools import product
+
 import pytest
 import torch
 import torchvision
@@ -9,6 +12,7 @@ from torchvision.models.detection import FasterRCNN
 from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 
 import pyops
+from pyops.nn._strides import infer_scales
 from tests.helpers import assert_matches, assert_same
 from tests.ops.samples import random_boxes
 
@@ -57,6 +61,54 @@ def test_true_strides_for_any_image_and_padding(height, width, multiple):
     boxes = [random_boxes(9, height, width)]
     pooler = pyops.nn.MultiScaleRoIAlign(NAMES, 3, 2, size_divisible=multiple)
     assert_same(pooler(maps, boxes, [(height, width)]), at_true_strides(maps, boxes))
+
+
+def _sizes(height, width, strides, rounding):
+    return [
+        torch.empty(1, 1, rounding(height / s), rounding(width / s), device="meta") for s in strides
+    ]
+
+
+@pytest.mark.parametrize("strides", [(4, 8, 16, 32, 64, 128), (8, 32), (16,), (32, 32)], ids=str)
+@pytest.mark.parametrize(
+    ("multiple", "rounding", "smallest"),
+    [
+        (32, math.ceil, 1),
+        (64, math.ceil, 33),
+        (128, math.ceil, 65),
+        (1, math.ceil, 32),
+        (1, math.floor, 128),
+    ],
+)
+def test_scales_are_true_or_asked_for(strides, multiple, rounding, smallest):
+    """And for a batch of ordinary size and padding, they are never asked for."""
+    sides = [*range(smallest, 200, 3), 255, 257, 600, 801, 1333]
+    for height, width in product(sides[::4], sides):
+        padded = [-(-side // multiple) * multiple for side in (height, width)]
+        if max(padded) <= strides[0] == strides[-1]:
+            continue  # Maps of one cell show no ratio.
+        maps = _sizes(*padded, strides, rounding)
+        try:
+            scales = infer_scales(maps, [(height, width)], None)
+        except ValueError:
+            assert max(height, width) < 5 * max(strides[0], multiple // 2, 8), (height, width)
+        else:
+            assert scales == [1 / stride for stride in strides], (height, width)
+
+
+def test_a_nearly_full_side_gives_the_scale_away():
+    maps, boxes = pyramid(64, 64), [random_boxes(9, 33, 62)]
+    pooled = pyops.nn.MultiScaleRoIAlign(NAMES, 3, 2)(maps, boxes, [(33, 62)])
+    assert_same(pooled, at_true_strides(maps, boxes))
+
+
+@pytest.mark.parametrize(("image", "cells"), [(16, 8), (33, 16), (800, 67), (600, 256)])
+def test_scales_in_doubt_are_asked_for(image, cells):
+    """Two strides fit the first two. No power of two fits the others under a usual padding."""
+    with pytest.raises(ValueError, match=r"cannot tell the scale .* Pass spatial_scales"):
+        pyops.nn.MultiScaleRoIAlign(["0"], 3, 2)(
+            {"0": torch.ones(1, 1, cells, cells)}, [], [(image, image)]
+        )
 
 
 def test_given_scales_and_alignment():
