@@ -5,10 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 import pyops
 from pyops._extras import require
+from pyops._nested import map_leaves
 
 require("cupy", "cupy")
 
@@ -37,9 +37,9 @@ def _on_arrays(function: Callable[..., Any]) -> Callable[..., Any]:
             else torch.cuda.default_stream(device)
         )
         with torch.cuda.stream(stream):
-            args, kwargs = tree_map_only(cupy.ndarray, _to_tensor, (args, kwargs))
+            args, kwargs = map_leaves(cupy.ndarray, _to_tensor, (args, kwargs))
             result = function(*args, **kwargs)
-            return out if out is not None else tree_map_only(torch.Tensor, _to_array, result)
+            return out if out is not None else map_leaves(torch.Tensor, _to_array, result)
 
     return call
 

@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
+
+from pyops._nested import leaves
 
 Call = Callable[[], Any]
 
@@ -34,7 +35,7 @@ def within(tolerance: float) -> Callable[[Any, Any], Agreement]:
         return (ours - theirs).abs_().max().float().nan_to_num(torch.inf).item() / largest
 
     def compare(ours: Any, theirs: Any) -> Agreement:
-        pairs = zip(tree_leaves(ours), tree_leaves(theirs), strict=True)
+        pairs = zip(leaves(ours), leaves(theirs), strict=True)
         worst = max(error(a.detach(), torch.as_tensor(b).detach().to(a.device)) for a, b in pairs)
         return Agreement(worst <= tolerance, f"differs by {worst:.1e}; {tolerance:.0e} is allowed")
 

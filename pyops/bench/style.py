@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from pyops._nested import leaves, map_leaves
 from pyops.bench.case import (
     COMPILED,
     OURS,
@@ -69,14 +69,14 @@ class Style:
         """Adds the gradient of the tensors in `args` that `place` made, if it is wanted."""
         if self.passes == "forward":
             return dict(calls)
-        leaves = [leaf for leaf in tree_leaves(args) if getattr(leaf, "requires_grad", False)]
+        inputs = [leaf for leaf in leaves(args) if getattr(leaf, "requires_grad", False)]
         with torch.compiler.set_stance("force_eager"):
             output = calls[OURS]()
         # Float16 training scales its loss, or the gradients would underflow.
         loss_scale = 1024 if self.dtype == torch.float16 else self.loss_scale
         upstream = torch.randn_like(output) if output.dim() else output.new_tensor(loss_scale)
         wrap = backward_only if self.passes == "backward" else forward_and_backward
-        return {name: wrap(call, leaves, upstream) for name, call in calls.items()}
+        return {name: wrap(call, inputs, upstream) for name, call in calls.items()}
 
     def widened(self, peer: Function, *, narrow_result: bool = True) -> Function:
         """For a peer that refuses 16-bit tensors or sums them wrongly: what autocast would do."""
@@ -84,7 +84,7 @@ class Style:
             return peer
 
         def in_float32(first: Any, *rest: Any) -> Any:
-            result = peer(tree_map_only(Tensor, Tensor.float, first), *rest)
+            result = peer(map_leaves(Tensor, Tensor.float, first), *rest)
             return result.to(self.dtype) if narrow_result else result
 
         return in_float32

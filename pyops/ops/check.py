@@ -3,9 +3,10 @@
 import torch
 
 from pyops._libraries import lacks_kernels
+from pyops.ops._batching import sample_by_sample
 from pyops.ops._operator import Operator
 
-_check = Operator("check(Tensor anchor) -> ()", lambda anchor: None)
+_check = Operator("check(Tensor anchor) -> ()", lambda anchor: None, batching=sample_by_sample)
 
 
 def check(device: torch.device | str | int | None = None) -> None:

@@ -6,9 +6,12 @@ import torch
 from torch import Tensor
 
 from pyops.ops._arguments import Size, constant, describe, pair, sum_dtype, tensor
+from pyops.ops._batching import along_first_axis, sample_by_sample
 from pyops.ops._operator import Operator
+from pyops.ops._tracing import fx_leaf
 
 
+@fx_leaf
 def upsample_argmax(input: Tensor, size: Size, *, align_corners: bool = False) -> Tensor:
     """Each pixel's class under logits resized bilinearly to `size`, which are never stored.
 
@@ -26,6 +29,7 @@ def upsample_argmax(input: Tensor, size: Size, *, align_corners: bool = False) -
     return _upsample_argmax(constant(op, "input", input), *pair(op, "size", size), align_corners)
 
 
+@fx_leaf
 def confusion_matrix(
     prediction: Tensor,
     target: Tensor,
@@ -69,6 +73,7 @@ def confusion_counts(
     return _counts(constant(op, "prediction", prediction), labels, num_classes, ignore_index, align)
 
 
+@fx_leaf
 def iou(matrix: Tensor) -> Tensor:
     """Each class's intersection over union, from a [C, C] confusion matrix.
 
@@ -94,9 +99,11 @@ def _fake_counts(prediction: Tensor, target: Tensor, num_classes: int, *options:
 _upsample_argmax = Operator(
     "upsample_argmax(Tensor input, SymInt height, SymInt width, bool align_corners) -> Tensor",
     _fake_argmax,
+    batching=along_first_axis("input"),
 )
 _counts = Operator(
     "confusion_counts(Tensor prediction, Tensor target, SymInt num_classes, int? ignore_index, "
     "bool align_corners) -> Tensor",
     _fake_counts,
+    batching=sample_by_sample,
 )

@@ -6,12 +6,17 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from pyops.ops._arguments import describe, empty, has_channels_last, sum_dtype, tensor
-from pyops.ops._operator import FOR_BACKWARD, Operator, is_last_backward, is_plain_eager
+from pyops.ops import _loss_batching
+from pyops.ops._arguments import empty, has_channels_last, sum_dtype, tensor
+from pyops.ops._gradient import FOR_BACKWARD, Gradient
+from pyops.ops._operator import Operator
+from pyops.ops._torch import is_last_backward, is_plain_eager
+from pyops.ops._tracing import fx_leaf
 
 Reduction = Literal["mean", "mean_all", "sum", "none"]
 
 
+@fx_leaf
 def cross_entropy(
     input: Tensor,
     target: Tensor,
@@ -42,6 +47,7 @@ def cross_entropy(
     return _loss("cross_entropy", input, target, weight, pixel_weight, options)
 
 
+@fx_leaf
 def upsample_cross_entropy(
     input: Tensor,
     target: Tensor,
@@ -75,15 +81,8 @@ def _loss(
     options: tuple[Any, ...],
 ) -> Tensor:
     for name, factor in ("weight", weight), ("pixel_weight", pixel_weight):
-        if (
-            factor is not None
-            and tensor(op, name, factor).requires_grad
-            and torch.is_grad_enabled()
-        ):
-            raise ValueError(
-                f"{op}: {name} must not require a gradient, got {describe(factor)} that does. "
-                "Detach it, or to learn it, multiply the result of reduction='none' by it"
-            )
+        if factor is not None:
+            tensor(op, name, factor)
     input, target = tensor(op, "input", input), tensor(op, "target", target)
     if input.dim() == 1 and target.dim() == 0:
         factors = None if pixel_weight is None else pixel_weight[None]
@@ -91,7 +90,8 @@ def _loss(
     # Float16 training scales its loss, so it has no use for the gradient of an unscaled one.
     early = input.requires_grad and input.dtype != torch.float16 and is_plain_eager(input)
     gradient_channels_last = has_channels_last(input) if early else None
-    return _cross_entropy(input, target, weight, pixel_weight, *options, gradient_channels_last)[0]
+    arguments = input, target, weight, pixel_weight, *options, gradient_channels_last
+    return _cross_entropy(*arguments, False)[0]
 
 
 def _fake(
@@ -125,34 +125,29 @@ def _fake_backward(
     return empty(input, input.shape, channels_last)
 
 
-def _save(
-    output: tuple[Tensor, ...],
-    input: Tensor,
-    target: Tensor,
-    weight: Tensor | None,
-    pixel_weight: Tensor | None,
-    ignore_index: int,
-    reduction: str,
-    smoothing: float,
-    align_corners: bool | None,
-    *forward_only: Any,
-) -> tuple[Any, ...]:
+def _save(output: tuple[Tensor, ...], arguments: Any) -> dict[str, Any]:
     _, statistics, totals, unit_gradient = output
-    arguments = input, target, weight, pixel_weight, ignore_index, reduction, smoothing
-    return unit_gradient, statistics, totals, has_channels_last(input), *arguments, align_corners
+    return {
+        "unit_gradient": unit_gradient,
+        "statistics": statistics,
+        "totals": totals,
+        "channels_last": has_channels_last(arguments.input),
+        **{name: getattr(arguments, name) for name in _SHARED_NAMES},
+    }
 
 
 def _gradient(
     grad: Tensor,
+    *,
     unit_gradient: Tensor,
     statistics: Tensor,
     totals: Tensor,
     channels_last: bool,
-    *arguments: Any,
+    **shared: Any,
 ) -> Tensor:
     """Hands over the gradient that forward wrote, if it can. The kernel gives the same bits."""
     if unit_gradient.dim() == 1:  # Forward wrote none.
-        return _backward(grad, statistics, totals, channels_last, *arguments)
+        return _backward(grad, statistics, totals, channels_last, **shared)
     if is_plain_eager(grad) and is_last_backward():
         upstream = grad.item()
         if upstream == 1:
@@ -161,23 +156,28 @@ def _gradient(
         if unit_gradient.dtype == grad.dtype and math.isfinite(upstream):
             return unit_gradient.mul_(upstream)
     with torch.no_grad():
-        _, statistics, totals, _ = _cross_entropy.overload(*arguments, None)
-    return _backward(grad, statistics, totals, channels_last, *arguments)
+        _, statistics, totals, _ = _cross_entropy(**shared, for_backward=True)
+    return _backward(grad, statistics, totals, channels_last, **shared)
 
 
+# The arguments that both operators take.
 _ARGUMENTS = (
     "Tensor input, Tensor target, Tensor? weight, Tensor? pixel_weight, int ignore_index, "
     "str reduction, float label_smoothing, bool? align_corners"
 )
+_SHARED_NAMES = [argument.split()[1] for argument in _ARGUMENTS.split(", ")]
 _backward = Operator(
     "cross_entropy_backward(Tensor grad, Tensor statistics, Tensor totals, bool channels_last, "
     f"{_ARGUMENTS}) -> Tensor",
     _fake_backward,
+    batching=_loss_batching.backward,
 )
 _cross_entropy = Operator(
     f"cross_entropy({_ARGUMENTS}, bool? gradient_channels_last=None, {FOR_BACKWARD}) "
     "-> (Tensor, Tensor, Tensor, Tensor)",
     _fake,
-    save=_save,
-    backward=_gradient,
+    batching=_loss_batching.forward,
+    gradient=Gradient(
+        of=("input",), save=_save, backward=_gradient, refused=("weight", "pixel_weight")
+    ),
 )

@@ -9,11 +9,15 @@ import torch
 from torch import Tensor
 
 from pyops.ops._arguments import constant, empty, has_channels_last, sum_dtype, tensor
+from pyops.ops._batching import along_first_axis
+from pyops.ops._gradient import Gradient
 from pyops.ops._operator import Operator
+from pyops.ops._tracing import fx_leaf
 
 Refine = Literal["none", "gaussian", "quarter", "dark", "udp", "vitpose"]
 
 
+@fx_leaf
 def decode_heatmaps(
     heatmaps: Tensor,
     *,
@@ -39,6 +43,7 @@ def decode_heatmaps(
     return _decode(maps, refine, blur_kernel, blur_sigma)
 
 
+@fx_leaf
 def soft_argmax(heatmaps: Tensor, temperature: float = 1.0) -> Tensor:
     """Each map's mean position under `softmax(heatmaps / temperature)`. It is differentiable.
 
@@ -55,6 +60,7 @@ def soft_argmax(heatmaps: Tensor, temperature: float = 1.0) -> Tensor:
     return _soft_argmax(tensor("soft_argmax", "heatmaps", heatmaps), temperature)[0]
 
 
+@fx_leaf
 def heatmaps_to_keypoints(maps: Tensor, rois: Tensor) -> tuple[Tensor, Tensor]:
     """Keypoint R-CNN's decoding: the peak of each map when it is resized bicubically to its box.
 
@@ -70,6 +76,7 @@ def heatmaps_to_keypoints(maps: Tensor, rois: Tensor) -> tuple[Tensor, Tensor]:
     return _keypoints(constant(op, "maps", maps), constant(op, "rois", rois))
 
 
+@fx_leaf
 def heatmap_peaks(heatmaps: Tensor, k: int) -> tuple[Tensor, Tensor, Tensor]:
     """CenterNet's decoding: each image's `k` highest pixels that no neighbour in their map exceeds.
 
@@ -92,30 +99,40 @@ def _fake_peaks(maps: Tensor, k: int) -> tuple[Tensor, ...]:
     return *_results(maps, k, (2,), ()), maps.new_empty((maps.shape[0], k), dtype=torch.int64)
 
 
-def _save(output: tuple[Tensor, Tensor], maps: Tensor, temperature: float) -> tuple[Any, ...]:
-    return output[1], has_channels_last(maps), maps, temperature
+def _save(output: tuple[Tensor, Tensor], arguments: Any) -> dict[str, Any]:
+    return {
+        "moments": output[1],
+        "channels_last": has_channels_last(arguments.heatmaps),
+        "heatmaps": arguments.heatmaps,
+        "temperature": arguments.temperature,
+    }
 
 
 _decode = Operator(
     "decode_heatmaps(Tensor heatmaps, str refine, int blur_kernel, float? blur_sigma) "
     "-> (Tensor, Tensor)",
     lambda maps, *options: _results(maps, maps.shape[1], (2,), ()),
+    batching=along_first_axis("heatmaps"),
 )
 _backward = Operator(
     "soft_argmax_backward(Tensor grad, Tensor moments, bool channels_last, Tensor heatmaps, "
     "float temperature) -> Tensor",
     lambda grad, moments, channels_last, maps, temperature: empty(maps, maps.shape, channels_last),
+    batching=along_first_axis("grad", "heatmaps", saved=("moments",)),
 )
 _soft_argmax = Operator(
     "soft_argmax(Tensor heatmaps, float temperature) -> (Tensor, Tensor)",
     lambda maps, temperature: _results(maps, maps.shape[1], (2,), (4,)),
-    save=_save,
-    backward=_backward,
+    batching=along_first_axis("heatmaps"),
+    gradient=Gradient(of=("heatmaps",), save=_save, backward=_backward),
 )
 _keypoints = Operator(
     "heatmaps_to_keypoints(Tensor maps, Tensor rois) -> (Tensor, Tensor)",
     lambda maps, rois: _results(maps, maps.shape[1], (3,), ()),
+    batching=along_first_axis("maps", "rois"),
 )
 _peaks = Operator(
-    "heatmap_peaks(Tensor heatmaps, SymInt k) -> (Tensor, Tensor, Tensor)", _fake_peaks
+    "heatmap_peaks(Tensor heatmaps, SymInt k) -> (Tensor, Tensor, Tensor)",
+    _fake_peaks,
+    batching=along_first_axis("heatmaps"),
 )

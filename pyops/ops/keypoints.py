@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from pyops.ops._arguments import Size, describe, pair, sum_dtype, tensor
+from pyops.ops._tracing import fx_leaf
 
 Convention = Literal["msra", "udp", "torchvision"]
 
@@ -41,6 +42,7 @@ def _sides(op: str, name: str, size: Size, least: int) -> tuple[int, int]:
     return height, width
 
 
+@fx_leaf
 def render_heatmaps(
     xy: Tensor, size: Size, sigma: float, visible: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
@@ -94,6 +96,7 @@ def _mapping(
     return xy, boxes[..., :2], steps, shift
 
 
+@fx_leaf
 def keypoints_to_image(
     xy: Tensor, boxes: Tensor, heatmap_size: Size, *, convention: Convention
 ) -> Tensor:
@@ -113,6 +116,7 @@ def keypoints_to_image(
     return (xy + shift) * steps + corner
 
 
+@fx_leaf
 def keypoints_to_heatmap(
     xy: Tensor, boxes: Tensor, heatmap_size: Size, *, convention: Convention
 ) -> Tensor:

@@ -8,10 +8,13 @@ from torch import Tensor
 
 from pyops import _native
 from pyops.ops._arguments import describe, pair, planes
-from pyops.ops._operator import Operator, outside_graphs
+from pyops.ops._batching import Batch
+from pyops.ops._operator import Operator, out_of_memory
+from pyops.ops._tracing import fx_leaf, outside_graphs
 from pyops.ops.rle import Rle, encode_rle
 
 
+@fx_leaf
 def mask_iou(a: Tensor | Sequence[Rle], b: Tensor | Sequence[Rle]) -> Tensor:
     """The intersection over union of each mask in `a` with each in `b`, or 0 where both are empty.
 
@@ -35,7 +38,10 @@ def _encoded_iou(a: Any, b: Any) -> Tensor:
         raise ValueError(
             f"mask_iou: the masks must have one height and width, from 0 to {2**22}, got {sizes}"
         )
-    return torch.from_numpy(_native.rle_iou(first, second, *sizes[0]))
+    try:
+        return torch.from_numpy(_native.rle_iou(first, second, *sizes[0]))
+    except MemoryError:
+        raise out_of_memory("mask_iou") from None
 
 
 def _are_lengths(counts: Any) -> bool:
@@ -66,7 +72,15 @@ def _counts(name: str, masks: Any, sizes: set[tuple[Any, ...]]) -> list[Any]:
     return found
 
 
+def _batched(batch: Batch) -> Tensor:
+    """If only one set varies, all its masks meet the other set in one call."""
+    if batch.varies("a"):
+        return batch.unfold(batch.call(**batch.fold("a")))
+    return batch.unfold(batch.call(**batch.fold("b")).T).mT
+
+
 _mask_iou = Operator(
     "mask_iou(Tensor a, Tensor b) -> Tensor",
     lambda a, b: a.new_empty((a.shape[0], b.shape[0]), dtype=torch.float32),
+    batching=_batched,
 )

@@ -7,9 +7,12 @@ from torch import Tensor
 
 from pyops.ops import _onnx
 from pyops.ops._arguments import constant
+from pyops.ops._batching import sample_by_sample
 from pyops.ops._operator import Operator
+from pyops.ops._tracing import fx_leaf
 
 
+@fx_leaf
 def nms(
     boxes: Tensor, scores: Tensor, iou_threshold: float, *, max_output: int | None = None
 ) -> Tensor:
@@ -26,6 +29,7 @@ def nms(
     return _suppress("nms", boxes, scores, None, iou_threshold, max_output)
 
 
+@fx_leaf
 def batched_nms(
     boxes: Tensor,
     scores: Tensor,
@@ -57,5 +61,6 @@ _nms = Operator(
     "nms(Tensor boxes, Tensor scores, Tensor? idxs, float iou_threshold, SymInt? max_output) "
     "-> Tensor",
     _fake,
+    batching=sample_by_sample,
     tags=(torch.Tag.dynamic_output_shape, torch.Tag.cudagraph_unsafe),
 )

@@ -6,11 +6,15 @@ import torch
 from torch import Tensor
 
 from pyops.ops._arguments import Size, pair, planes
+from pyops.ops._batching import along_first_axis
+from pyops.ops._gradient import Gradient
 from pyops.ops._operator import Operator
+from pyops.ops._tracing import fx_leaf
 
 Convention = Literal["detectron2", "torchvision"]
 
 
+@fx_leaf
 def paste_masks(
     masks: Tensor,
     boxes: Tensor,
@@ -49,19 +53,25 @@ def _fake_backward(grad: Tensor, boxes: Tensor, height: int, width: int, convent
     return grad.new_empty((grad.shape[0], height, width))
 
 
-def _save(output: Tensor, masks: Tensor, boxes: Tensor, *options: Any) -> tuple[Any, ...]:
-    return boxes, masks.shape[1], masks.shape[2], options[-1]
+def _save(output: Tensor, arguments: Any) -> dict[str, Any]:
+    return {
+        "boxes": arguments.boxes,
+        "mask_height": arguments.masks.shape[1],
+        "mask_width": arguments.masks.shape[2],
+        "convention": arguments.convention,
+    }
 
 
 _backward = Operator(
     "paste_masks_backward(Tensor grad, Tensor boxes, SymInt mask_height, SymInt mask_width, "
     "str convention) -> Tensor",
     _fake_backward,
+    batching=along_first_axis("grad", "boxes"),
 )
 _paste_masks = Operator(
     "paste_masks(Tensor masks, Tensor boxes, SymInt height, SymInt width, float? threshold, "
     "str convention) -> Tensor",
     _fake,
-    save=_save,
-    backward=_backward,
+    batching=along_first_axis("masks", "boxes"),
+    gradient=Gradient(of=("masks",), save=_save, backward=_backward),
 )

@@ -6,9 +6,12 @@ import torch
 from torch import Tensor
 
 from pyops.ops._arguments import Size, constant, describe, pair
+from pyops.ops._batching import along_first_axis
 from pyops.ops._operator import Operator
+from pyops.ops._tracing import fx_leaf
 
 
+@fx_leaf
 def resize_masks(
     masks: Tensor,
     image_size: Size,
@@ -61,4 +64,5 @@ _resize_masks = Operator(
     "resize_masks(Tensor masks, SymInt height, SymInt width, float threshold, "
     "SymInt padded_height, SymInt padded_width, SymInt input_height, SymInt input_width) -> Tensor",
     _fake,
+    batching=along_first_axis("masks"),
 )

@@ -1,14 +1,18 @@
 """Masks as COCO's run-length encoding."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from pyops import _native
 from pyops.ops._arguments import Size, constant, pair, planes
-from pyops.ops._operator import Operator, outside_graphs
+from pyops.ops._batching import Batch
+from pyops.ops._operator import Operator, out_of_memory
+from pyops.ops._torch import is_plain_eager
+from pyops.ops._tracing import fx_leaf, outside_graphs, refuse_tracing
 from pyops.ops.paste_masks import Convention
 
 #: {"size": [H, W], "counts": bytes}, as pycocotools has it.
@@ -23,6 +27,7 @@ _FEWEST_FETCHED = 2**14
 _MOST_PINNED = 2**22
 
 
+@fx_leaf
 @outside_graphs
 def paste_masks_rle(
     masks: Tensor,
@@ -39,51 +44,70 @@ def paste_masks_rle(
     if threshold is None:
         raise TypeError(f"{op}: threshold must be a number, got None")
     return _encode(
+        op,
         lambda room: _pasted_edges(masks, boxes, *size, threshold, convention, room),
         (*masks.shape[:1], *size),
     )
 
 
+@fx_leaf
 @outside_graphs
 def encode_rle(masks: Tensor) -> list[Rle]:
     """What pycocotools' `encode` gives for [N, H, W] or [N, 1, H, W] bool or uint8 masks."""
     masks = planes("encode_rle", "masks", masks)
-    return _encode(lambda room: _dense_edges(masks, room), masks.shape)
+    return _encode("encode_rle", lambda room: _dense_edges(masks, room), masks.shape)
 
 
-def _encode(trace: Callable[[int], Tensor], shape: tuple[int, ...]) -> list[Rle]:
+def _encode(op: str, trace: Callable[[int], Tensor], shape: tuple[int, ...]) -> list[Rle]:
     count, height, width = map(int, shape) if len(shape) == 3 else (0, 0, 0)  # Else `trace` raises.
     room = max(min(count * width * _USUAL_EDGES, 2**26), 0)
 
     def read(traced: Tensor, edges: int) -> list[Rle] | int:
         """The masks, or the number of their edges if that is more than `edges`."""
-        return _native.rle_dicts(_fetch(traced, 2 * count + edges), count, height, width)
+        try:
+            return _native.rle_dicts(_fetch(traced, 2 * count + edges), count, height, width)
+        except MemoryError:
+            raise out_of_memory(op) from None
 
     traced = trace(room)
+    if not is_plain_eager(traced):
+        refuse_tracing(op)
     found = read(traced, max(room // _USUAL_EDGES, _FEWEST_FETCHED))
     if isinstance(found, int):
         found = read(traced if found <= room else trace(found), found)
     if isinstance(found, int):
-        raise ValueError("encode_rle: the masks changed while they were being encoded")
+        raise ValueError(f"{op}: the masks changed while they were being encoded")
     return found
 
 
 def _fetch(values: Tensor, length: int) -> Any:
     """The first `length` of `values`, as a NumPy array. A GPU copies fastest to pinned memory."""
-    if values.is_cpu:
-        return values.numpy(force=True)[:length]
     values = values[:length]
-    host = torch.empty_like(values, device="cpu", pin_memory=len(values) <= _MOST_PINNED)
-    return host.copy_(values).numpy(force=True)
+    if not values.is_cpu:
+        host = torch.empty_like(values, device="cpu", pin_memory=len(values) <= _MOST_PINNED)
+        values = host.copy_(values)
+    if is_plain_eager(values):
+        return values.numpy(force=True)
+    # Inside `torch.func` a tensor is a wrapper, whose own memory does not hold its values.
+    return np.array(torch.func.debug_unwrap(values).tolist(), np.int32)
 
 
 def _fake(masks: Tensor, *rest: Any) -> Tensor:
     return masks.new_empty(2 * masks.shape[0] + rest[-1], dtype=torch.int32)
 
 
-_dense_edges = Operator("dense_edges(Tensor masks, int capacity) -> Tensor", _fake)
+def _refuse_vmap(batch: Batch) -> NoReturn:
+    raise NotImplementedError(
+        "RLE is a list of dicts, which vmap cannot batch. Encode the masks outside vmap"
+    )
+
+
+_dense_edges = Operator(
+    "dense_edges(Tensor masks, int capacity) -> Tensor", _fake, batching=_refuse_vmap
+)
 _pasted_edges = Operator(
     "pasted_edges(Tensor masks, Tensor boxes, int height, int width, float threshold, "
     "str convention, int capacity) -> Tensor",
     _fake,
+    batching=_refuse_vmap,
 )

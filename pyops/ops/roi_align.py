@@ -17,9 +17,13 @@ from pyops.ops._arguments import (
     is_channels_last,
     pair,
 )
+from pyops.ops._batching import pooling, pooling_backward
+from pyops.ops._gradient import Gradient
 from pyops.ops._operator import Operator
+from pyops.ops._tracing import fx_leaf
 
 
+@fx_leaf
 def roi_align(
     input: Tensor,
     boxes: Boxes,
@@ -61,6 +65,7 @@ def roi_align(
     )
 
 
+@fx_leaf
 def multiscale_roi_align(
     features: Sequence[Tensor],
     boxes: Boxes,
@@ -134,35 +139,41 @@ def _fake_backward(
     ]
 
 
-def _save_multiscale(
-    output: Tensor,
-    features: list[Tensor],
-    boxes: Tensor,
-    levels: Tensor | None,
-    height: int,
-    width: int,
-    scales: Sequence[float],
-    *options: Any,
-) -> tuple[Any, ...]:
-    """The backward operator's arguments. The features themselves are not kept."""
-    sides = [side for level in features for side in level.shape[2:]]
-    layouts = [has_channels_last(level) for level in features]
-    return boxes, levels, features[0].shape[0], sides, layouts, tuple(scales), *options[:-1]
+def _describe_maps(maps: Sequence[Tensor]) -> dict[str, Any]:
+    """What the backward operator needs to know of the maps, which are not kept themselves."""
+    return {
+        "images": maps[0].shape[0],
+        "sides": [side for level in maps for side in level.shape[2:]],
+        "channels_last": [has_channels_last(level) for level in maps],
+    }
 
 
-def _save(
-    output: Tensor,
-    input: Tensor,
-    boxes: Tensor,
-    height: int,
-    width: int,
-    scale: float,
-    sampling_ratio: int,
-    aligned: bool,
-    channels_last: bool,
-) -> tuple[Any, ...]:
-    options = (sampling_ratio, aligned, 1.0, 0.0, channels_last)
-    return _save_multiscale(output, [input], boxes, None, height, width, [scale], *options)
+def _save_multiscale(output: Tensor, arguments: Any) -> dict[str, Any]:
+    return {
+        **_describe_maps(arguments.features),
+        "boxes": arguments.boxes,
+        "levels": arguments.levels,
+        "spatial_scales": tuple(arguments.spatial_scales),
+        "sampling_ratio": arguments.sampling_ratio,
+        "aligned": arguments.aligned,
+        "canonical_scale": arguments.canonical_scale,
+        "canonical_level": arguments.canonical_level,
+    }
+
+
+def _save(output: Tensor, arguments: Any) -> dict[str, Any]:
+    return {
+        **_describe_maps([arguments.input]),
+        "boxes": arguments.boxes,
+        "spatial_scales": (arguments.spatial_scale,),
+        "sampling_ratio": arguments.sampling_ratio,
+        "aligned": arguments.aligned,
+    }
+
+
+def _single_map_gradient(grad: Tensor, **saved: Any) -> Tensor:
+    """One map is a pyramid of one level, to which every box goes whatever its size."""
+    return _backward(grad, levels=None, canonical_scale=1.0, canonical_level=0.0, **saved)[0]
 
 
 _backward = Operator(
@@ -170,19 +181,20 @@ _backward = Operator(
     "bool[] channels_last, float[] spatial_scales, int sampling_ratio, bool aligned, "
     "float canonical_scale, float canonical_level) -> Tensor[]",
     _fake_backward,
+    batching=pooling_backward("grad", "levels"),
 )
 _roi_align = Operator(
     "roi_align(Tensor input, Tensor boxes, SymInt height, SymInt width, float spatial_scale, "
     "int sampling_ratio, bool aligned, bool channels_last) -> Tensor",
     _fake,
-    save=_save,
-    backward=_backward,
+    batching=pooling("input"),
+    gradient=Gradient(of=("input",), save=_save, backward=_single_map_gradient),
 )
 _multiscale_roi_align = Operator(
     "multiscale_roi_align(Tensor[] features, Tensor boxes, Tensor? levels, SymInt height, "
     "SymInt width, float[] spatial_scales, int sampling_ratio, bool aligned, "
     "float canonical_scale, float canonical_level, bool channels_last) -> Tensor",
     _fake_multiscale,
-    save=_save_multiscale,
-    backward=_backward,
+    batching=pooling("features", "levels"),
+    gradient=Gradient(of=("features",), save=_save_multiscale, backward=_backward),
 )

@@ -14,9 +14,13 @@ from pyops.ops._arguments import (
     is_channels_last,
     pair,
 )
-from pyops.ops._operator import FOR_BACKWARD, Operator
+from pyops.ops._batching import pooling, pooling_backward
+from pyops.ops._gradient import FOR_BACKWARD, Gradient
+from pyops.ops._operator import Operator
+from pyops.ops._tracing import fx_leaf
 
 
+@fx_leaf
 def roi_pool(
     input: Tensor,
     boxes: Boxes,
@@ -32,7 +36,8 @@ def roi_pool(
     """
     op = "roi_pool"
     bins, channels_last = pair(op, "output_size", output_size), is_channels_last(op, memory_format)
-    return _roi_pool(input, indexed_boxes(op, boxes, input), *bins, spatial_scale, channels_last)[0]
+    boxes = indexed_boxes(op, boxes, input)
+    return _roi_pool(input, boxes, *bins, spatial_scale, channels_last, False)[0]
 
 
 def _fake(
@@ -64,22 +69,29 @@ def _fake_backward(
     return empty(grad, (images, grad.shape[1], height, width), channels_last)
 
 
-def _save(
-    output: tuple[Tensor, Tensor], input: Tensor, boxes: Tensor, *options: Any
-) -> tuple[Any, ...]:
-    images, _, height, width = input.shape
-    return output[1], boxes, images, height, width, options[2], has_channels_last(input)
+def _save(output: tuple[Tensor, Tensor], arguments: Any) -> dict[str, Any]:
+    images, _, height, width = arguments.input.shape
+    return {
+        "sources": output[1],
+        "boxes": arguments.boxes,
+        "images": images,
+        "height": height,
+        "width": width,
+        "spatial_scale": arguments.spatial_scale,
+        "channels_last": has_channels_last(arguments.input),
+    }
 
 
 _backward = Operator(
     "roi_pool_backward(Tensor grad, Tensor sources, Tensor boxes, SymInt images, SymInt height, "
     "SymInt width, float spatial_scale, bool channels_last) -> Tensor",
     _fake_backward,
+    batching=pooling_backward("grad", saved=("sources",)),
 )
 _roi_pool = Operator(
     "roi_pool(Tensor input, Tensor boxes, SymInt height, SymInt width, float spatial_scale, "
     f"bool channels_last, {FOR_BACKWARD}) -> (Tensor, Tensor)",
     _fake,
-    save=_save,
-    backward=_backward,
+    batching=pooling("input"),
+    gradient=Gradient(of=("input",), save=_save, backward=_backward),
 )
