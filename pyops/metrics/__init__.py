@@ -2,7 +2,7 @@
 
 from pyops.metrics.average_precision import AveragePrecision
 from pyops.metrics.depth import DepthErrors
-from pyops.metrics.keypoints import KeypointAccuracy
+from pyops.metrics.keypoints import KeypointAccuracy, keypoint_sigmas
 from pyops.metrics.mean_iou import MeanIoU, Scores
 from pyops.metrics.panoptic_quality import PanopticQuality
 
@@ -13,4 +13,5 @@ __all__ = [
     "MeanIoU",
     "PanopticQuality",
     "Scores",
+    "keypoint_sigmas",
 ]

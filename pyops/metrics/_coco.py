@@ -11,9 +11,11 @@ import hotcoco
 import numpy as np
 
 from pyops.data.coco import CocoFile, Record, name_of, reading
+from pyops.metrics._coco_objects import detection, true_object
+from pyops.metrics.keypoints import keypoint_sigmas
 
 _FIELDS = {"bbox": "bbox", "segm": "segmentation", "keypoints": "keypoints"}
-_VOLUME = [step / 10 for step in range(1, 10)]
+_VOLUME_THRESHOLDS = [step / 10 for step in range(1, 10)]
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,9 @@ class Summary:
     curves: dict[str, list[float]]
     #: The records whose category the ground truth lacks.
     ignored_results: int
+    #: The images that were scored, and how many of them have a record.
+    images: int
+    images_with_results: int
 
 
 def check_type(iou_type: str) -> str:
@@ -56,79 +61,119 @@ class Comparison:
         self.iou_type, self.max_detections = iou_type, max_detections
         self.categories = truth.categories
         field = check_type(iou_type)
-        # Ids are given anew, because files have text ones, and ones that are used twice.
         with reading(truth.path, "the file"):
             entries = sorted(
-                (e for e in truth.entries if image_ids is None or e.id in image_ids),
-                key=lambda e: e.id,
+                (entry for entry in truth.entries if image_ids is None or entry.id in image_ids),
+                key=lambda entry: entry.id,
             )
-            objects = [(n, own) for n, entry in enumerate(entries) for own in entry.annotations]
-            if objects and not any(own.get(field) for _, own in objects):
+            annotations = [annotation for entry in entries for annotation in entry.annotations]
+            if annotations and not any(annotation.get(field) for annotation in annotations):
                 raise KeyError(field)
-            self.truth = hotcoco.COCO(
-                {
-                    "images": [
-                        {"id": n, "height": e.size[0], "width": e.size[1]}
-                        for n, e in enumerate(entries)
-                    ],
-                    "annotations": [
-                        own | {"id": i, "image_id": n} for i, (n, own) in enumerate(objects, 1)
-                    ],
-                    "categories": [{"id": key, "name": str(key)} for key in truth.categories],
-                }
-            )
+        #: The categories that can be scored, each with its sigmas if keypoints are.
+        self.sigmas = (
+            _sigmas_by_category(truth)
+            if iou_type == "keypoints"
+            else dict.fromkeys(truth.categories, ())
+        )
 
-        places, known, index = {e.id: (n, e.size) for n, e in enumerate(entries)}, [], 0
+        # Images and objects are numbered anew, because files have text ids and repeated ones.
+        objects = []
+        for number, entry in enumerate(entries):
+            with reading(truth.path, f"an annotation of image {entry.id!r}"):
+                for annotation in entry.annotations:
+                    if (sigmas := self.sigmas.get(annotation["category_id"])) is None:
+                        continue
+                    if sigmas and annotation.get("keypoints"):
+                        _check_keypoint_count(annotation, len(sigmas))
+                    scored = true_object(annotation, iou_type, entry.size, len(sigmas))
+                    objects.append(scored | {"image_id": number})
+
+        images = {entry.id: (number, entry.size) for number, entry in enumerate(entries)}
+        detections, index = [], 0
         try:
             for index, record in enumerate(records):  # noqa: B007
-                if record["image_id"] not in places:
+                if record["image_id"] not in images:
                     raise ValueError(
                         f"its image_id, {record['image_id']!r}, is not in {truth.path}"
                     )
-                number, size = places[record["image_id"]]
+                number, size = images[record["image_id"]]
                 _check(record, field, size)
-                if record["category_id"] in truth.categories:
-                    known.append(record | {"image_id": number})
+                if (sigmas := self.sigmas.get(record["category_id"])) is None:
+                    continue
+                if sigmas:
+                    _check_keypoint_count(record, len(sigmas))
+                detections.append(detection(record, iou_type, size) | {"image_id": number})
         except Exception:
             with reading(source, f"record {index}"):
                 raise
-        self.ignored_results = len(records) - len(known)
+        self.ignored_results = len(records) - len(detections)
+        self.images = len(entries)
+        self.images_with_results = len({record["image_id"] for record in records})
+
+        sizes = [entry.size for entry in entries]
+        with reading(truth.path, "the file"):
+            self.truth = _dataset(sizes, truth.categories, objects)
         with reading(source, "a record"):
-            self.found = self.truth.load_res(known)
+            self.found = _dataset(sizes, truth.categories, detections)
 
     def _matched(self, **params: Any) -> hotcoco.COCOeval:
         evaluation = hotcoco.COCOeval(self.truth, self.found, self.iou_type)
-        if most := self.max_detections:
-            params["max_dets"] = [*[min(n, most) for n in evaluation.params.max_dets[:-1]], most]
+        if cap := self.max_detections:
+            params["max_dets"] = [*[min(n, cap) for n in evaluation.params.max_dets[:-1]], cap]
         for name, value in params.items():
             setattr(evaluation.params, name, value)
         evaluation.evaluate()
         return evaluation
 
+    def _evaluations(self) -> list[hotcoco.COCOeval]:
+        """One for each set of sigmas, because an evaluation has only one."""
+        groups = collections.defaultdict(list)
+        for key in sorted(self.sigmas):
+            groups[self.sigmas[key]].append(key)
+        if not any(groups):
+            return [self._matched()]
+        return [
+            self._matched(cat_ids=keys, kpt_oks_sigmas=list(sigmas))
+            for sigmas, keys in groups.items()
+        ]
+
     def summary(self) -> Summary:
-        sigmas = [own["sigmas"] for own in self.categories.values() if "sigmas" in own]
-        evaluation = self._matched(**({"kpt_oks_sigmas": sigmas[0]} if sigmas else {}))
-        evaluation.accumulate()
-        evaluation.summary_lines()
-        assert evaluation.eval is not None
-        precision = evaluation.eval["precision"][..., 0, -1]  # [threshold, recall, category]
-        present = np.flatnonzero(precision[0, 0] >= 0)
+        evaluations, tables = self._evaluations(), []
+        for evaluation in evaluations:
+            evaluation.accumulate()
+            assert evaluation.eval is not None
+            tables.append(evaluation.eval)
+        # [threshold, recall, category, area, cap], and the same without the recall axis.
+        precision = np.concatenate([table["precision"] for table in tables], axis=2)
+        recall = np.concatenate([table["recall"] for table in tables], axis=1)
+        category_ids = [key for evaluation in evaluations for key in evaluation.params.cat_ids]
+        params, definitions = evaluations[0].params, evaluations[0].metric_defs()
+
+        overall = precision[..., 0, -1]  # For objects of any area, and the highest cap.
+        present = sorted(np.flatnonzero(overall[0, 0] >= 0), key=lambda k: category_ids[k])
         classes = [
             {
-                "id": (key := evaluation.params.cat_ids[k]),
-                "name": name_of(self.categories[key]),
-                "ap": precision[..., k].mean(),
-                "ap50": precision[0, :, k].mean(),
+                "id": category_ids[k],
+                "name": name_of(self.categories[category_ids[k]]),
+                "ap": overall[..., k].mean(),
+                "ap50": overall[0, :, k].mean(),
             }
             for k in present
         ]
         curves = {
-            f"{threshold:.2f}": own[:, present].mean(axis=1).tolist()
-            for threshold, own in zip(evaluation.params.iou_thrs, precision, strict=True)
-            if len(present)
+            f"{threshold:.2f}": table[:, present].mean(axis=1).tolist()
+            for threshold, table in zip(params.iou_thrs, overall, strict=True)
+            if present
         }
-        stats = list(map(float, evaluation.stats))
-        return Summary(stats, evaluation.metric_keys(), classes, curves, self.ignored_results)
+        return Summary(
+            stats=[_figure(entry, precision, recall, params) for entry in definitions],
+            names=[entry["name"] for entry in definitions],
+            classes=classes,
+            curves=curves,
+            ignored_results=self.ignored_results,
+            images=self.images,
+            images_with_results=self.images_with_results,
+        )
 
     def areas(self) -> dict[str, float]:
         """AP^r or AP^b at an IoU of 0.5, and its mean over 0.1 to 0.9 (Hariharan et al., 2014).
@@ -137,14 +182,62 @@ class Comparison:
         """
         if self.iou_type == "keypoints":
             return {}
-        evaluation = self._matched(iou_thrs=_VOLUME, area_rng=[[0, 1e10]], area_rng_lbl=["all"])
+        evaluation = self._matched(
+            iou_thrs=_VOLUME_THRESHOLDS, area_rng=[[0, 1e10]], area_rng_lbl=["all"]
+        )
         by_category = collections.defaultdict(list)
         for cell in filter(None, evaluation.eval_imgs):
             by_category[cell["category_id"]].append(cell)
         rows = [row for cells in by_category.values() if (row := _areas(cells))]
-        mean = np.mean(rows, axis=0) if rows else np.full(len(_VOLUME), -1.0)
+        mean = np.mean(rows, axis=0) if rows else np.full(len(_VOLUME_THRESHOLDS), -1.0)
         name = "ap_r" if self.iou_type == "segm" else "ap_b"
-        return {name: float(mean[_VOLUME.index(0.5)]), f"{name}_vol": float(mean.mean())}
+        return {name: float(mean[_VOLUME_THRESHOLDS.index(0.5)]), f"{name}_vol": float(mean.mean())}
+
+
+def _dataset(
+    sizes: list[tuple[int, int]], category_ids: Collection[int], objects: list[Record]
+) -> hotcoco.COCO:
+    return hotcoco.COCO(
+        {
+            "images": [{"id": n, "height": h, "width": w} for n, (h, w) in enumerate(sizes)],
+            "annotations": [record | {"id": n} for n, record in enumerate(objects, 1)],
+            "categories": [{"id": key, "name": str(key)} for key in category_ids],
+        }
+    )
+
+
+def _figure(definition: Any, precision: np.ndarray, recall: np.ndarray, params: Any) -> float:
+    """One entry of COCO's vector: a mean over the categories that have objects, or else -1."""
+    area = params.area_rng_lbl.index(definition["area"])
+    cap = params.max_dets.index(definition["max_det"])
+    values = (precision if definition["ap"] else recall)[..., area, cap]
+    if definition["iou_thr"] is not None:
+        values = values[np.isclose(params.iou_thrs, definition["iou_thr"])]
+    values = values[values >= 0]
+    return float(values.mean()) if values.size else -1.0
+
+
+def _sigmas_by_category(truth: CocoFile) -> dict[int, tuple[float, ...]]:
+    """For the categories that have keypoints, whether they name them or only their objects do."""
+    counts: dict[int, int] = {}
+    for entry in truth.entries:
+        for annotation in entry.annotations:
+            if keypoints := annotation.get("keypoints"):
+                counts.setdefault(annotation["category_id"], len(keypoints) // 3)
+    sigmas = {}
+    for key, category in truth.categories.items():
+        if key in counts or category.get("keypoints"):
+            with reading(truth.path, f"the category {name_of(category)!r}"):
+                sigmas[key] = tuple(keypoint_sigmas(category, counts.get(key)))
+    return sigmas
+
+
+def _check_keypoint_count(record: Record, num_keypoints: int) -> None:
+    if len(record["keypoints"]) != 3 * num_keypoints:
+        raise ValueError(
+            f"it has {len(record['keypoints'])} numbers for keypoints, and its category's "
+            f"{num_keypoints} keypoints need {3 * num_keypoints}"
+        )
 
 
 def _check(record: Record, field: str, size: tuple[int, int]) -> None:
@@ -168,7 +261,8 @@ def _areas(cells: list[dict[str, Any]]) -> list[float]:
     scores = np.concatenate([cell["dtScores"] for cell in cells])
     matched, ignored = [
         np.concatenate(
-            [np.array(cell[key], bool).reshape(len(_VOLUME), -1) for cell in cells], axis=1
+            [np.array(cell[key], bool).reshape(len(_VOLUME_THRESHOLDS), -1) for cell in cells],
+            axis=1,
         )
         for key in ("dtMatched", "dtIgnore")
     ]

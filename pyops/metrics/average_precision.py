@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torchmetrics import Metric
 from torchmetrics.utilities import dim_zero_cat
 
 from pyops._extras import require
 from pyops.coco import to_coco
+from pyops.metrics._base import BaseMetric
 
 
-class AveragePrecision(Metric):
+class AveragePrecision(BaseMetric):
     """Scores a detector against a COCO file, on the images that it was given.
 
     `compute()` has COCO's figures by name ("AP", "AP50" and so on) and as the vector "stats". With
@@ -27,8 +27,6 @@ class AveragePrecision(Metric):
         max_detections: for each image and category, in place of COCO's 100, or 20 for keypoints.
     """
 
-    full_state_update = False
-    is_differentiable = False
     higher_is_better = True
 
     #: Lines of JSON, as bytes, which is a form that ranks can exchange.
@@ -44,7 +42,10 @@ class AveragePrecision(Metric):
         areas: bool = False,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
+        if category_ids is not None and hasattr(category_ids, "tolist"):
+            category_ids = category_ids.tolist()
+        # The records do not depend on `iou_type`, so in a collection "bbox" and "segm" share them.
+        super().__init__((str(ground_truth), category_ids), **kwargs)
         require("models", "hotcoco")
         from pyops.data.coco import CocoFile
         from pyops.metrics._coco import check_type
@@ -61,8 +62,8 @@ class AveragePrecision(Metric):
         self, outputs: Sequence[Mapping[str, Any]], image_ids: Sequence[Any] | Tensor
     ) -> None:
         """Adds a batch, as `pyops.to_coco` takes it."""
-        ids = [own.item() if hasattr(own, "item") else own for own in image_ids]
-        if unknown := [own for own in ids if own not in self._known]:
+        ids = [key.item() if hasattr(key, "item") else key for key in image_ids]
+        if unknown := [key for key in ids if key not in self._known]:
             raise ValueError(f"AveragePrecision: {self.truth.path} has no image {unknown[0]!r}")
         records = to_coco(outputs, range(len(ids)), self.category_ids)
         by_image: list[list[Any]] = [[] for _ in ids]
@@ -82,7 +83,7 @@ class AveragePrecision(Metric):
     def compute(self) -> dict[str, Tensor]:
         from pyops.metrics._coco import Comparison
 
-        text = dim_zero_cat(self.lines).cpu().numpy().tobytes()
+        text = dim_zero_cat(self.lines).cpu().numpy().tobytes() if len(self.lines) else b""
         found = dict(map(json.loads, filter(None, text.splitlines())))
         comparison = Comparison(
             self.truth,

@@ -4,8 +4,8 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from torchmetrics import Metric
 
+from pyops.metrics._base import BaseMetric
 from pyops.ops._arguments import describe
 
 Alignment = Literal["none", "scale", "scale_shift"]
@@ -17,9 +17,15 @@ def is_measured(depth: Tensor) -> Tensor:
     return (depth > 0) & depth.isfinite()
 
 
+def _median(values: Tensor) -> Tensor:
+    """The mean of the two middle values. `Tensor.median` gives only the lower one."""
+    lower, upper = values.median(), -(-values).median()
+    return (lower + upper) / 2
+
+
 def _aligned(predicted: Tensor, target: Tensor, alignment: Alignment) -> Tensor:
     if alignment == "scale":
-        predicted = predicted * target.median() / predicted.median()
+        predicted = predicted * _median(target) / _median(predicted)
     elif alignment == "scale_shift":
         centred = predicted - predicted.mean()
         slope = (centred * target).sum() / centred.square().sum().clamp(min=1e-300)
@@ -27,7 +33,7 @@ def _aligned(predicted: Tensor, target: Tensor, alignment: Alignment) -> Tensor:
     return predicted.clamp(min=1e-3 * target.min())  # A ratio needs a depth above 0.
 
 
-class DepthErrors(Metric):
+class DepthErrors(BaseMetric):
     """AbsRel, RMSE, and the shares of pixels within a factor of 1.25, 1.25^2 and 1.25^3.
 
     Each is found for each image over its measured pixels, and then averaged over the images that
@@ -38,14 +44,12 @@ class DepthErrors(Metric):
             or "scale_shift" (least squares, in depth).
     """
 
-    full_state_update = False
-    is_differentiable = False
-
+    #: Each error, summed over the images.
     sums: Tensor
     images: Tensor
 
     def __init__(self, alignment: Alignment, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
+        super().__init__(alignment, **kwargs)
         if alignment not in ("none", "scale", "scale_shift"):
             raise ValueError(
                 "DepthErrors: alignment must be 'none', 'scale' or 'scale_shift', "
@@ -62,18 +66,17 @@ class DepthErrors(Metric):
                 "DepthErrors: preds and target must both have shape [N, H, W], "
                 f"got {describe(preds)} and {describe(target)}"
             )
-        for predicted, true in zip(preds.detach().double(), target.double(), strict=True):
-            known = is_measured(true)
-            if not known.any():
+        for predicted, true in zip(preds.double(), target.double(), strict=True):
+            measured = is_measured(true)
+            if not measured.any():
                 continue
-            true = true[known]
-            predicted = _aligned(predicted[known], true, self.alignment)
+            true = true[measured]
+            predicted = _aligned(predicted[measured], true, self.alignment)
             errors, ratios = predicted - true, torch.maximum(predicted / true, true / predicted)
-            within = [(ratios < 1.25**power).double().mean() for power in (1, 2, 3)]
-            self.sums += torch.stack(
-                [(errors.abs() / true).mean(), errors.square().mean().sqrt(), *within]
-            )
-            self.images += 1
+            abs_rel, rmse = (errors.abs() / true).mean(), errors.square().mean().sqrt()
+            deltas = [(ratios < 1.25**power).double().mean() for power in (1, 2, 3)]
+            self.sums = self.sums + torch.stack([abs_rel, rmse, *deltas])
+            self.images = self.images + 1
 
     def compute(self) -> dict[str, Tensor]:
         return dict(zip(_NAMES, self.sums / self.images, strict=True))

@@ -1,67 +1,153 @@
 """How near predicted keypoints are to those of the person that they were predicted for."""
 
-from collections.abc import Sequence
+import math
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torchmetrics import Metric
 
-#: How much people disagree on each of COCO's 17 keypoints, relative to the person's size.
-COCO_SIGMAS = (
-    *(0.026, 0.025, 0.025, 0.035, 0.035, 0.079, 0.079, 0.072, 0.072),
-    *(0.062, 0.062, 0.107, 0.107, 0.087, 0.087, 0.089, 0.089),
-)
+from pyops.metrics._base import BaseMetric
+
+# How much annotators disagree on each part of the body, relative to the person's size.
+_COCO_PAIRED_PARTS = {
+    "eye": 0.025,
+    "ear": 0.035,
+    "shoulder": 0.079,
+    "elbow": 0.072,
+    "wrist": 0.062,
+    "hip": 0.107,
+    "knee": 0.087,
+    "ankle": 0.089,
+}
+_COCO_SIGMA_BY_NAME = {"nose": 0.026} | {
+    side + part: sigma for part, sigma in _COCO_PAIRED_PARTS.items() for side in ("left", "right")
+}
+
+#: The sigmas of COCO's 17 keypoints, in COCO's order.
+COCO_SIGMAS = tuple(_COCO_SIGMA_BY_NAME.values())
+#: For any other skeleton that gives no sigmas. It is about the mean of COCO's.
+DEFAULT_SIGMA = 0.07
 
 
-class KeypointAccuracy(Metric):
+def _checked_sigmas(sigmas: Any, what: str) -> list[float]:
+    try:
+        values = [float(sigma) for sigma in sigmas]
+    except (TypeError, ValueError):
+        values = []
+    if not values or not all(0 < sigma < math.inf for sigma in values):
+        raise ValueError(f"{what} must be a list of positive numbers, got {sigmas!r}")
+    return values
+
+
+def _plain_name(name: object) -> str:
+    """One spelling for "left_eye", "Left Eye", "leftEye" and "L_Eye"."""
+    letters = re.sub("[^a-z]", "", str(name).lower())
+    for side in ("left", "right"):
+        if letters[:1] == side[0] and letters[1:] in _COCO_PAIRED_PARTS:
+            return side + letters[1:]
+    return letters
+
+
+def keypoint_sigmas(category: Mapping[str, Any], num_keypoints: int | None = None) -> list[float]:
+    """The sigmas for the object keypoint similarity of a COCO category.
+
+    They are its own "sigmas" if it has them, COCO's if its skeleton is COCO's, and else 0.07.
+
+    Args:
+        num_keypoints: for a category that does not name its "keypoints". 17 of those are
+            taken to be COCO's.
+    """
+    names = [_plain_name(name) for name in category.get("keypoints") or ()]
+    count = len(names) or num_keypoints
+    if given := category.get("sigmas"):
+        sigmas = _checked_sigmas(given, "sigmas")
+        if count and len(sigmas) != count:
+            raise ValueError(f"there are {len(sigmas)} sigmas for {count} keypoints")
+        return sigmas
+    if not count:
+        raise ValueError("the category must list its keypoints, or num_keypoints must be given")
+    if sorted(names) == sorted(_COCO_SIGMA_BY_NAME):
+        return [_COCO_SIGMA_BY_NAME[name] for name in names]
+    if count == len(COCO_SIGMAS) and names[:2] in ([], ["nose", "lefteye"]):
+        return list(COCO_SIGMAS)
+    return [DEFAULT_SIGMA] * count
+
+
+def oks_area(area: float | None, box_width: float, box_height: float) -> float:
+    """The area that scales a person's keypoint distances: the annotated one, or else the box's.
+
+    The box of keypoints in a level or upright line has none, and counts as a square.
+    """
+    if area is not None and area > 0:
+        return area
+    return box_width * box_height or max(box_width, box_height) ** 2
+
+
+class KeypointAccuracy(BaseMetric):
     """COCO's object keypoint similarity, and the percentage of correct keypoints.
 
     `compute()` has "oks", the mean over the people with a labelled keypoint; "pck", the share of
     labelled keypoints within `threshold` times the longer side of their box; and both for each
     keypoint, as "oks_each" and "pck_each". A mean over nothing is NaN.
+
+    Args:
+        sigmas: one for each keypoint. `keypoint_sigmas` gives those of a COCO category.
     """
 
-    full_state_update = False
-    is_differentiable = False
+    higher_is_better = True
 
-    sigmas: Tensor
+    #: The sum of the people's OKS, and their number.
     people: Tensor
+    #: [3, K]: for each keypoint the sum of its similarities, and how often it was correct and
+    #: labelled.
     keypoints: Tensor
 
     def __init__(
         self, sigmas: Sequence[float] = COCO_SIGMAS, threshold: float = 0.1, **kwargs: Any
     ) -> None:
-        super().__init__(**kwargs)
+        sigmas = _checked_sigmas(sigmas, "KeypointAccuracy: sigmas")
+        super().__init__((sigmas, threshold), **kwargs)
         self.threshold = threshold
-        self.register_buffer("sigmas", torch.tensor(sigmas, dtype=torch.float64), persistent=False)
-        # Sums of the scores, and last the number of them.
+        # Not a buffer, because mixed-precision wrappers cast those behind the module's back.
+        self.sigmas = torch.tensor(sigmas, dtype=torch.float64, device="cpu")
         self.add_state("people", torch.zeros(2).double(), dist_reduce_fx="sum")
         self.add_state("keypoints", torch.zeros(3, len(sigmas)).double(), dist_reduce_fx="sum")
 
     def update(self, preds: Tensor, target: Tensor, boxes: Tensor, areas: Tensor) -> None:
-        """Adds N people: (x, y), [N, K, 2]; COCO's (x, y, flag), [N, K, 3]; [N, 4] boxes; [N]."""
-        given, count, joints = (preds, target, boxes, areas), len(preds), len(self.sigmas)
-        wanted = [[count, joints, 2], [count, joints, 3], [count, 4], [count]]
-        if (shapes := [list(tensor.shape) for tensor in given]) != wanted:
-            raise ValueError(f"KeypointAccuracy: the shapes must be {wanted}, got {shapes}")
+        """Adds N people.
+
+        Args:
+            preds: [N, K, 2], as (x, y).
+            target: [N, K, 3], as COCO's (x, y, visibility).
+            boxes: [N, 4], as (x1, y1, x2, y2).
+            areas: [N].
+        """
+        batch, count, joints = (preds, target, boxes, areas), len(preds), len(self.sigmas)
+        expected = [[count, joints, 2], [count, joints, 3], [count, 4], [count]]
+        if (shapes := [list(tensor.shape) for tensor in batch]) != expected:
+            raise ValueError(f"KeypointAccuracy: the shapes must be {expected}, got {shapes}")
+        preds, target, boxes, areas = (tensor.double() for tensor in batch)
+
         labelled = target[..., 2] > 0
-        distances = (preds.detach().double() - target[..., :2]).norm(dim=2)
-        spreads = 2 * (2 * self.sigmas) ** 2 * areas.clamp(min=1e-12)[:, None]
-        similar = (-distances.square() / spreads).exp().where(labelled, 0)
-        limits = self.threshold * (boxes[:, 2:] - boxes[:, :2]).amax(dim=1, keepdim=True)
-        correct = labelled & (distances <= limits)
-        counts = labelled.sum(dim=1)
-        self.people += torch.stack([similar.sum(dim=1) / counts.clamp(min=1), counts > 0]).sum(
-            dim=1
-        )
-        self.keypoints += torch.stack([similar, correct, labelled]).sum(dim=1)
+        distances = (preds - target[..., :2]).norm(dim=2)
+        variances = (2 * self.sigmas.to(areas.device)) ** 2 * areas.clamp(min=1e-12)[:, None]
+        similarity = (-distances.square() / (2 * variances)).exp().where(labelled, 0)
+        longer_sides = (boxes[:, 2:] - boxes[:, :2]).amax(dim=1, keepdim=True)
+        correct = labelled & (distances <= self.threshold * longer_sides)
+
+        num_labelled = labelled.sum(dim=1)
+        oks = similarity.sum(dim=1) / num_labelled.clamp(min=1)
+        self.people = self.people + torch.stack([oks.sum(), num_labelled.count_nonzero()])
+        self.keypoints = self.keypoints + torch.stack([similarity, correct, labelled]).sum(dim=1)
 
     def compute(self) -> dict[str, Tensor]:
-        similar, correct, labelled = self.keypoints
+        oks_sum, num_people = self.people
+        similarity, correct, labelled = self.keypoints
         return {
-            "oks": self.people[0] / self.people[1],
+            "oks": oks_sum / num_people,
             "pck": correct.sum() / labelled.sum(),
-            "oks_each": similar / labelled,
+            "oks_each": similarity / labelled,
             "pck_each": correct / labelled,
         }

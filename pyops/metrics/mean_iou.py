@@ -4,8 +4,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torchmetrics import Metric
 
+from pyops.metrics._base import BaseMetric
 from pyops.ops._arguments import tensor
 from pyops.ops.check import check
 from pyops.ops.confusion_matrix import confusion_counts, iou
@@ -22,7 +22,7 @@ class Scores(NamedTuple):
     matrix: Tensor
 
 
-class MeanIoU(Metric):
+class MeanIoU(BaseMetric):
     """Mean intersection over union, over all the pixels seen. `update` never waits for a GPU.
 
     A class that is in neither the targets nor the predictions is absent: its scores are NaN, and
@@ -35,12 +35,10 @@ class MeanIoU(Metric):
     """
 
     higher_is_better = True
-    is_differentiable = False
-    full_state_update = False
     plot_lower_bound, plot_upper_bound = 0.0, 1.0
 
+    #: The flattened matrix, and last the number of pixels skipped for a wrong label.
     counts: Tensor
-    _forward_cache: Any
 
     def __init__(
         self,
@@ -50,7 +48,7 @@ class MeanIoU(Metric):
         align_corners: bool = False,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
+        super().__init__((num_classes, ignore_index, align_corners), **kwargs)
         self.num_classes = num_classes
         self.ignore_index = ignore_index
         self.align_corners = align_corners
@@ -71,17 +69,13 @@ class MeanIoU(Metric):
                 f"MeanIoU: preds must be on {self.counts.device} like the metric, got "
                 f"{preds.device}. Move the metric with .to(device)"
             )
-        self.counts += self._count(preds, target)
+        self.counts = self.counts + self._count(preds, target)
 
-    def forward(self, preds: Tensor, target: Tensor) -> Tensor:
-        """Adds a batch, and returns the mean IoU of that batch alone without waiting for a GPU."""
+    def _compute_batch(self) -> Tensor:
         if self.dist_sync_on_step:
-            return super().forward(preds, target)
-        # The base class resets the state for the batch, and would lose it if the update raised.
-        before = self.counts.clone()
-        self.update(preds, target)
-        self._forward_cache = self._scores(self.counts - before).mean_iou
-        return self._forward_cache
+            return super()._compute_batch()
+        # Without the check for wrong labels, which would wait for a GPU.
+        return self._scores(self.counts).mean_iou
 
     def compute(self) -> Tensor:
         """The mean IoU."""
@@ -108,5 +102,11 @@ class MeanIoU(Metric):
             overlap[self.ignore_index].fill_(torch.nan)
         dice = 2 * overlap / (1 + overlap)
         accuracy = (matrix.diagonal().sum().double() / matrix.sum()).float()
-        means = [value.nan_to_num() for value in (overlap.nanmean(), dice.nanmean(), accuracy)]
-        return Scores(means[0], means[1], means[2], overlap, dice, matrix)
+        return Scores(
+            mean_iou=overlap.nanmean().nan_to_num(),
+            mean_dice=dice.nanmean().nan_to_num(),
+            pixel_accuracy=accuracy.nan_to_num(),
+            iou=overlap,
+            dice=dice,
+            matrix=matrix,
+        )

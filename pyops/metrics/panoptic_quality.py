@@ -1,20 +1,21 @@
 """Panoptic quality (Kirillov et al., 2019)."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torchmetrics import Metric
 
 from pyops.data.coco import name_of
+from pyops.metrics._base import BaseMetric
 from pyops.ops._arguments import describe
 from pyops.ops.confusion_matrix import confusion_matrix
 
 Segments = Sequence[Mapping[str, Any]]
 
 
-class PanopticQuality(Metric):
+class PanopticQuality(BaseMetric):
     """PQ, SQ and RQ, by the rules of COCO's panoptic task.
 
     `compute()` has "pq", "sq" and "rq" as means over the categories that occur, each also with
@@ -24,31 +25,33 @@ class PanopticQuality(Metric):
         categories: COCO's, each with an "id" and "isthing".
     """
 
-    full_state_update = False
-    is_differentiable = False
     higher_is_better = True
 
     #: For each category: the sum of the matches' IoU, the matches, and the segments with none.
     sums: Tensor
 
     def __init__(self, categories: Segments, **kwargs: Any) -> None:
-        super().__init__(**kwargs)
-        self.places = {category["id"]: place for place, category in enumerate(categories)}
+        category_ids = [category["id"] for category in categories]
+        super().__init__(category_ids, **kwargs)
+        #: Each category's column in `sums`, by id.
+        self.places = {key: column for column, key in enumerate(category_ids)}
         self.is_thing = [bool(category["isthing"]) for category in categories]
         self.add_state("sums", torch.zeros(3, len(categories)).double(), dist_reduce_fx="sum")
 
     def _numbered(self, name: str, ids: Tensor, segments: Segments) -> tuple[Tensor, Tensor]:
-        """Each pixel's place in `segments` counted from 1, or 0, and each segment's category."""
+        """Each pixel's segment, counted from 1 with 0 for void, and each segment's column."""
         listed = [0, *[segment["id"] for segment in segments]]
         if len(set(listed)) < len(listed):
             raise ValueError(f"PanopticQuality: the ids of {name} must differ, and must not be 0")
         if unknown := [s["category_id"] for s in segments if s["category_id"] not in self.places]:
             raise ValueError(f"PanopticQuality: {name} has the unknown category {unknown[0]!r}")
-        ranked, order = torch.tensor(listed, device=ids.device).sort()
-        found = torch.bucketize(ids.long().contiguous(), ranked).clamp(max=len(segments))
-        if (stray := ids.long()[ranked[found] != ids.long()]).numel():
+        ids = ids.long().contiguous()
+        sorted_ids, order = torch.tensor(listed, device=ids.device).sort()
+        positions = torch.bucketize(ids, sorted_ids).clamp(max=len(segments))
+        if (stray := ids[sorted_ids[positions] != ids]).numel():
             raise ValueError(f"PanopticQuality: {name} has the id {int(stray[0])}, with no segment")
-        return order[found], torch.tensor([self.places[s["category_id"]] for s in segments]).long()
+        columns = [self.places[segment["category_id"]] for segment in segments]
+        return order[positions], torch.tensor(columns, dtype=torch.int64, device="cpu")
 
     def update(
         self, preds: Tensor, pred_segments: Segments, target: Tensor, target_segments: Segments
@@ -59,48 +62,61 @@ class PanopticQuality(Metric):
                 "PanopticQuality: preds and target must be integer maps of one shape, "
                 f"got {describe(preds)} and {describe(target)}"
             )
-        found, found_kinds = self._numbered("preds", preds, pred_segments)
-        true, true_kinds = self._numbered("target", target, target_segments)
-        rows, columns = len(true_kinds) + 1, len(found_kinds) + 1
-        counts = confusion_matrix(found, true, max(rows, columns))[:rows, :columns].cpu().double()
-        both, on_void = counts[1:, 1:], counts[0, 1:]
-        true_areas, found_areas = counts[1:].sum(dim=1), counts[:, 1:].sum(dim=0)
-        crowd = torch.tensor([bool(s.get("iscrowd")) for s in target_segments], dtype=torch.bool)
-        alike = true_kinds[:, None] == found_kinds
+        pred_map, pred_classes = self._numbered("preds", preds, pred_segments)
+        true_map, true_classes = self._numbered("target", target, target_segments)
+        rows, columns = len(true_classes) + 1, len(pred_classes) + 1
+        counts = confusion_matrix(pred_map, true_map, max(rows, columns))
+        counts = counts[:rows, :columns].cpu().double()
+        intersections, on_void = counts[1:, 1:], counts[0, 1:]
+        true_areas, pred_areas = counts[1:].sum(dim=1), counts[:, 1:].sum(dim=0)
+        is_crowd = torch.tensor(
+            [bool(segment.get("iscrowd")) for segment in target_segments],
+            dtype=torch.bool,
+            device="cpu",
+        )
+        same_class = true_classes[:, None] == pred_classes
 
-        overlap = both / (true_areas[:, None] + found_areas - on_void - both)
-        matches = alike & ~crowd[:, None] & (overlap > 0.5)
-        # A prediction that lies mostly on void, or on a crowd of its kind, is no error.
-        excused = on_void + (both * (alike & crowd[:, None])).sum(dim=0)
-        false = ~matches.any(dim=0) & (excused <= found_areas / 2) & (found_areas > 0)
-        missed = ~matches.any(dim=1) & ~crowd & (true_areas > 0)
-        sums = torch.zeros(self.sums.shape, dtype=torch.float64)
-        own = [overlap.where(matches, 0).sum(dim=1), matches.any(dim=1), missed]
-        sums.index_add_(1, true_kinds, torch.stack(own))
-        sums[2].index_add_(0, found_kinds, false.double())
-        self.sums += sums.to(self.device)
+        ious = intersections / (true_areas[:, None] + pred_areas - on_void - intersections)
+        matches = same_class & ~is_crowd[:, None] & (ious > 0.5)
+        # A prediction that lies mostly on void, or on a crowd of its class, is no error.
+        on_crowd = intersections.where(same_class & is_crowd[:, None], 0).sum(dim=0)
+        is_counted = (pred_areas > 0) & (on_void + on_crowd <= pred_areas / 2)
+        false_positives = is_counted & ~matches.any(dim=0)
+        false_negatives = (true_areas > 0) & ~is_crowd & ~matches.any(dim=1)
+
+        sums = counts.new_zeros(self.sums.shape)
+        sums[0].index_add_(0, true_classes, ious.where(matches, 0).sum(dim=1))
+        sums[1].index_add_(0, true_classes, matches.any(dim=1).double())
+        sums[2].index_add_(0, true_classes, false_negatives.double())
+        sums[2].index_add_(0, pred_classes, false_positives.double())
+        self.sums = self.sums + sums.to(self.device)
 
     def compute(self) -> dict[str, Tensor]:
-        overlap, matches, unmatched = self.sums
-        total = matches + unmatched / 2
-        segmented = (overlap / matches.clamp(min=1)).where(total > 0, torch.nan)
-        things = torch.tensor(self.is_thing, dtype=torch.bool, device=self.device)
+        iou_sums, matches, unmatched = self.sums
+        denominator = matches + unmatched / 2
+        per_class = {
+            "pq": iou_sums / denominator,
+            "sq": (iou_sums / matches.clamp(min=1)).where(denominator > 0, torch.nan),
+            "rq": matches / denominator,
+        }
+        is_thing = torch.tensor(self.is_thing, dtype=torch.bool, device=self.device)
         scores: dict[str, Tensor] = {}
-        for name, each in ("pq", overlap / total), ("sq", segmented), ("rq", matches / total):
+        for name, values in per_class.items():
             scores |= {
-                name: each.nanmean(),
-                f"{name}_things": each[things].nanmean(),
-                f"{name}_stuff": each[~things].nanmean(),
-                f"{name}_each": each,
+                name: values.nanmean(),
+                f"{name}_things": values[is_thing].nanmean(),
+                f"{name}_stuff": values[~is_thing].nanmean(),
+                f"{name}_each": values,
             }
         return scores
 
     @staticmethod
     def rows(scores: dict[str, Tensor], categories: Segments) -> list[dict[str, Any]]:
         """From `compute()`: the id, name, PQ, SQ and RQ of each of its categories that occurs."""
+        # Torchmetrics turns the vector of a single category into a scalar.
+        pq, sq, rq = (scores[f"{name}_each"].reshape(-1).tolist() for name in ("pq", "sq", "rq"))
         return [
-            {"id": own["id"], "name": name_of(own)}
-            | {name: float(scores[f"{name}_each"][place]) for name in ("pq", "sq", "rq")}
-            for place, own in enumerate(categories)
-            if scores["rq_each"][place] >= 0
+            {"id": category["id"], "name": name_of(category), "pq": pq[i], "sq": sq[i], "rq": rq[i]}
+            for i, category in enumerate(categories)
+            if not math.isnan(rq[i])
         ]

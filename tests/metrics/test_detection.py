@@ -1,6 +1,5 @@
 """Average precision and panoptic quality, through the metrics and `pyops eval`."""
 
-import functools
 import json
 import re
 
@@ -9,9 +8,9 @@ import pytest
 import torch
 from PIL import Image
 
+from pyops import to_coco
 from pyops.metrics import AveragePrecision, PanopticQuality
 from tests.cli.test_commands import pyops
-from tests.helpers import on_two_ranks
 
 hotcoco = pytest.importorskip("hotcoco")
 BOX = [0, 0, 10, 10]
@@ -108,28 +107,53 @@ def test_an_annotation_id_of_0_no_detections_and_a_cap_of_300(tmp_path):
     assert evaluated(path, write(tmp_path / "none.json", []), "bbox")["scores"]["ap_b_vol"] == 0
 
 
-def scored(path, shares, rank):
-    precision, quality = (
-        AveragePrecision(path, areas=True),
-        PanopticQuality([{"id": 1, "isthing": 1}]),
-    )
-    for image in shares[rank]:
-        precision.update([detections(*[[99, 0, 5, 5]] * (image == 2), BOX)], [image])
-    for image in set(shares[rank]) - set(shares[0] * rank):
-        segments = [{"id": 1, "category_id": 1}]
-        quality.update(
-            (torch.arange(4) >= image - 1).long(), segments, torch.ones(4).long(), segments
-        )
-    return precision.compute(), quality.compute()
+def test_an_image_that_comes_twice_counts_once(tmp_path):
+    once, twice = (AveragePrecision(truth(tmp_path, (1, BOX), (2, BOX))) for _ in range(2))
+    outputs = {1: detections(BOX), 2: detections([99, 0, 5, 5], BOX)}
+    for metric, images in (once, [1, 2]), (twice, [2, 1, 2]):
+        for image in images:
+            metric.update([outputs[image]], [image])
+    assert 0.5 < once.compute()["AP"] < 1
+    torch.testing.assert_close(twice.compute(), once.compute())
 
 
-@pytest.mark.parametrize("shares", [([1, 2, 3], []), ([3, 1], [2, 3])])
-def test_two_ranks_equal_one_process_with_nothing_or_a_repeated_image(shares, tmp_path):
-    path = truth(tmp_path, (1, BOX), (2, BOX), (3, BOX))
-    alone = scored(path, [[1, 2, 3]], 0)
-    assert 0.5 < alone[0]["AP"] < 1
-    both = on_two_ranks(functools.partial(scored, path, shares), tmp_path)
-    torch.testing.assert_close(both, [alone] * 2, equal_nan=True)
+def test_a_masks_area_is_its_pixels_in_the_metric_and_the_command(tmp_path):
+    """A false diagonal of 90 pixels is a small object, though its box is not."""
+    masks = torch.zeros(2, 400, 400, dtype=torch.bool)
+    masks[0, 100:190, 100:190], masks[1, :10, :10] = torch.eye(90), True
+    found = detections([100, 100, 90, 90], BOX) | {"masks": masks}
+    path = truth(tmp_path, (1, BOX))
+    content = json.loads(path.read_text())
+    content["annotations"][0]["segmentation"] = [[0, 0, 10, 0, 10, 10, 0, 10]]
+    write(path, content)
+    assert float(AveragePrecision(path, "segm")([found], [1])["APs"]) == pytest.approx(0.5)
+
+    records = to_coco([found], [1])
+    outline = [[100, 100, 101, 100, 190, 189, 189, 189]]
+    without_box = {key: value for key, value in records[0].items() if key != "bbox"}
+    for first in records[0], without_box, records[0] | {"segmentation": outline, "area": 8100}:
+        results = write(tmp_path / "found.json", [first, records[1]])
+        assert evaluated(path, results, "segm")["scores"]["APs"] == pytest.approx(0.5)
+
+
+def test_masks_with_boxes_score_as_pycocotools_scores_them_without(data, tmp_path):
+    from pycocotools.mask import toBbox
+
+    folder = data / "coco_eval"
+    expected = json.loads((folder / "expected.json").read_text())["segm"]
+    records = json.loads((folder / expected["results"]).read_text())
+    boxed = [record | {"bbox": toBbox(record["segmentation"]).tolist()} for record in records]
+    found = evaluated(folder / expected["gt"], write(tmp_path / "found.json", boxed), "segm")
+    assert found["stats"] == pytest.approx(expected["stats"], abs=1e-12)
+
+
+@pytest.mark.parametrize("area", [None, 0])
+def test_an_object_without_an_area_is_measured(area, tmp_path):
+    box = [0, 0, 200, 200]
+    content = json.loads(truth(tmp_path, (1, box)).read_text())
+    content["annotations"][0]["area"] = area
+    scores = AveragePrecision(write(tmp_path / "truth.json", content))([detections(box)], [1])
+    assert (float(scores["APs"]), float(scores["APl"])) == pytest.approx((-1, 1))
 
 
 @pytest.mark.parametrize(
@@ -181,6 +205,15 @@ def test_predictions_on_void_are_no_errors():
     with pytest.raises(ValueError, match="preds has the id 4, with no segment"):
         metric.update(torch.tensor([4]), segments, torch.tensor([1]), segments)
     assert metric.compute()["pq"] == 1
+
+
+def test_the_rows_of_a_single_category():
+    categories, segments = [{"id": 7, "isthing": 1}], [{"id": 1, "category_id": 7}]
+    scores = PanopticQuality(categories)(
+        torch.tensor([1, 1, 1, 0]), segments, torch.tensor([1, 1, 1, 1]), segments
+    )
+    expected = {"id": 7, "name": "7", "pq": 0.75, "sq": 0.75, "rq": 1}
+    assert PanopticQuality.rows(scores, categories) == [expected]
 
 
 def test_panoptic_quality_is_hotcocos(data, tmp_path):

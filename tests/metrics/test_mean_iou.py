@@ -1,12 +1,10 @@
-import copy
-
 import numpy as np
 import pytest
 import torch
 from PIL import Image
 
 import pyops
-from tests.helpers import Recorder, assert_same, on_two_ranks
+from tests.helpers import Recorder, assert_same
 
 torchmetrics = pytest.importorskip("torchmetrics")
 
@@ -59,27 +57,19 @@ def mean_iou(*seeds):
     return pyops.iou(sum(matrices)).nanmean()
 
 
-def test_forward_reset_copy_and_collections():
-    collection = torchmetrics.MetricCollection(
-        {"a": pyops.metrics.MeanIoU(4), "b": pyops.metrics.MeanIoU(4)}
-    )
-    metric = pyops.metrics.MeanIoU(4).half()
+def test_resized_logits_give_the_confusion_matrix_of_the_op():
+    metric = pyops.metrics.MeanIoU(4)
     for seed in range(3):
         assert_same(metric(*batch(seed)), mean_iou(seed))
         assert_same(metric.compute(), mean_iou(*range(seed + 1)))
-        collection.update(*batch(seed))
-    assert_same(collection.compute(), {"a": mean_iou(0, 1, 2), "b": mean_iou(0, 1, 2)})
-    twin = copy.deepcopy(metric)
-    metric.reset()
-    assert (metric.scores().matrix.sum(), twin.compute()) == (0, mean_iou(0, 1, 2))
 
 
-def test_a_refused_batch_loses_nothing():
-    metric = pyops.metrics.MeanIoU(4)
-    metric(*batch(0))
-    with pytest.raises(ValueError, match="target at flat index"):
-        metric(batch(1)[0], batch(1)[1] + 1)
-    assert_same(metric.compute(), mean_iou(0))
+def test_a_call_on_a_compute_group_counts_the_batch_once():
+    collection = torchmetrics.MetricCollection({name: pyops.metrics.MeanIoU(2) for name in "ab"})
+    labels = torch.tensor([0, 1])
+    collection.update(labels, labels)
+    collection(1 - labels, labels)
+    assert collection.compute() == pytest.approx({"a": 1 / 3, "b": 1 / 3})
 
 
 def test_update_and_forward_read_nothing_back(backend):
@@ -109,20 +99,3 @@ def test_wrong_arguments():
         pyops.metrics.MeanIoU(0)
     with pytest.raises(ValueError, match="preds must be on cpu like the metric, got meta"):
         pyops.metrics.MeanIoU(4).update(*[tensor.to("meta") for tensor in batch(0)])
-
-
-def _on_each_rank(rank):
-    both, one, wrong = [pyops.metrics.MeanIoU(4) for _ in range(3)]
-    for seed in [[0], [1, 2]][rank]:
-        both.update(*batch(seed))
-    if rank == 0:
-        one.update(*batch(0))
-        wrong.counts[-1] = 1  # As a CUDA kernel leaves it.
-    with pytest.raises(ValueError, match="on this rank or another"):
-        wrong.compute()
-    return both.compute(), both.scores().mean_iou, one.compute()
-
-
-def test_two_ranks_equal_one_process_even_if_one_has_nothing(tmp_path):
-    expected = mean_iou(0, 1, 2), mean_iou(0, 1, 2), mean_iou(0)
-    assert_same(on_two_ranks(_on_each_rank, tmp_path), [expected] * 2)

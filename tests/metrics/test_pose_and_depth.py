@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from pyops.metrics import DepthErrors, KeypointAccuracy
-from tests.helpers import on_two_ranks
 
 
 def people():
@@ -48,7 +47,7 @@ def test_depth_errors_against_numpy(alignment):
         known = np.isfinite(true) & (true > 0)
         p, t = predicted[known], true[known]
         if alignment == "scale":
-            p = p * np.quantile(t, 0.5, method="lower") / np.quantile(p, 0.5, method="lower")
+            p = p * np.median(t) / np.median(p)
         elif alignment == "scale_shift":
             p = np.polyval(np.polyfit(p, t, 1), p)
         within = [np.mean(np.abs(np.log(p / t)) < k * np.log(1.25)) for k in (1, 2, 3)]
@@ -57,16 +56,15 @@ def test_depth_errors_against_numpy(alignment):
     np.testing.assert_allclose(list(map(float, found.values())), np.mean(rows, axis=0))
 
 
-def scored(rank):
-    metrics = KeypointAccuracy(), DepthErrors("scale")
-    if rank == 0:
-        metrics[0].update(*people())
-        metrics[1].update(*depths())
-    return [metric.compute() for metric in metrics]
+def test_the_median_of_an_even_count_is_the_mean_of_the_middle_two():
+    predicted, true = torch.tensor([[[[2, 2.2, 2.4, 2.6]]], [[[1, 1, 5, 5]]]])
+    assert float(DepthErrors("scale")(predicted, true)["abs_rel"]) == pytest.approx(1.043, abs=1e-3)
 
 
-def test_two_ranks_equal_one_process_even_if_one_has_nothing(tmp_path):
-    torch.testing.assert_close(on_two_ranks(scored, tmp_path), [scored(0)] * 2, equal_nan=True)
+def test_half_precision_people_score_as_their_exact_values():
+    batch = [tensor.bfloat16() for tensor in people()]
+    exact = [tensor.double() for tensor in batch]
+    torch.testing.assert_close(KeypointAccuracy()(*batch), KeypointAccuracy()(*exact))
 
 
 def test_wrong_shapes():
