@@ -6,6 +6,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from tests import backends
+from tests.network import NO_NETWORK
 
 settings.register_profile(
     "seeded",
@@ -43,6 +44,15 @@ def pytest_collection_modifyitems(config, items):
             for item in items
             if hasattr(item, "callspec") and item.callspec.params.get("backend") in chosen
         ]
+
+
+def pytest_terminal_summary(terminalreporter):
+    skips = [(skip.nodeid, skip.longrepr[2]) for skip in terminalreporter.stats.get("skipped", [])]
+    unreached = [(test, reason) for test, reason in skips if NO_NETWORK in reason]
+    if unreached:
+        terminalreporter.section("NOT RUN, because the network is missing", yellow=True, bold=True)
+        for test, reason in unreached:
+            terminalreporter.line(f"{test}: {reason.partition(NO_NETWORK)[2].strip()}")
 
 
 @pytest.fixture
