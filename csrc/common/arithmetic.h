@@ -5,8 +5,8 @@
 
 namespace pyops {
 
-// a * b + c. Compilers are told not to contract, so that coordinates round as the peers' do;
-// sums ask for the fused instruction here.
+// a * b + c, fused where the hardware can. The build turns automatic fusing off, so that
+// coordinates round as they do in torchvision. Sums call this to get the fused instruction.
 template <class A>
   requires std::is_floating_point_v<A>
 PYOPS_INLINE A multiply_add(A a, A b, A c) {
@@ -24,12 +24,14 @@ PYOPS_INLINE V splat(A value) {
 }
 
 #ifdef __CUDACC__
-// Inlined for every logit that a thread holds, it would double the build time and spill registers.
+// The double exp is a long routine. Inlining it for each logit that a thread holds would double the
+// build time and spill registers.
 __device__ __noinline__ inline double exp_out_of_line(double x) { return std::exp(x); }
 #endif
 
-// The functions through which arithmetic is written once, for a scalar and for a CPU's vector.
-// common/cpu/vector_math.h has the vectors' version.
+// Math functions with one spelling for scalars and CPU vectors, so that an op's arithmetic is
+// written once for both. This is the scalar version; common/cpu/vector_math.h specializes it for
+// vectors.
 template <class V>
 struct Math {
   using Scalar = V;
@@ -61,38 +63,39 @@ struct Sample {
   }
 };
 
+// Linear interpolation: (1 - fraction) * first + fraction * second.
 template <class V, class A>
 PYOPS_INLINE V blend(V first, V second, A fraction) {
   return Math<V>::multiply_add(splat<V>(fraction), second, (1 - fraction) * first);
 }
 
-// `blend`, but an infinite value does not make NaN of a result on which it has no weight.
+// Like `blend`, but returns `first` exactly when `fraction` is 0. Otherwise an infinite `second`
+// would give 0 * inf = NaN.
 template <class V, class A>
 PYOPS_INLINE V interpolate(V first, V second, A fraction) {
   return fraction == 0 ? first : blend(first, second, fraction);
 }
 
-// sum + weight * value, but a value that is not finite does not spoil a sum on which it has no
-// weight.
+// sum + weight * value. A weight of 0 adds nothing, even if `value` is infinite or NaN.
 template <class V, class A>
 PYOPS_INLINE V add_weighted(V sum, A weight, V value) {
   return weight == 0 ? sum : Math<V>::multiply_add(splat<V>(weight), value, sum);
 }
 
-// The largest value so far and where it was, by torch's rule: the first of equals wins, and NaN is
-// larger than any number. Values must be offered in the order of their indices.
+// A running argmax with torch's rules: the first of equal values wins, and NaN is larger than any
+// number. Values must be offered in the order of their indices.
 template <class V, class I = V>
 struct Best {
   V value;
   I index;
 
-  PYOPS_INLINE void offer(V candidate, I at) {
+  PYOPS_INLINE void offer(V candidate, I candidate_index) {
     const auto wins = (!(candidate <= value)) & (value == value);
     value = wins ? candidate : value;
-    index = wins ? at : index;
+    index = wins ? candidate_index : index;
   }
 
-  // In any order, for scalars.
+  // Combines two partial results, whichever has the lower index. For scalars only.
   PYOPS_INLINE void merge(const Best& other) {
     Best first = other.index < index ? other : *this;
     const Best second = other.index < index ? *this : other;

@@ -9,7 +9,7 @@ template <class A>
 struct Box {
   A x1, y1, x2, y2;
 
-  // Four columns of one row, from column `first` on.
+  // Reads the four coordinates that start at column `first` of a row.
   static PYOPS_INLINE Box read(const View& boxes, int64_t row, int first = 0) {
     return {boxes.read<A>(row, first), boxes.read<A>(row, first + 1), boxes.read<A>(row, first + 2),
             boxes.read<A>(row, first + 3)};
@@ -21,7 +21,8 @@ struct Box {
   PYOPS_INLINE A area() const { return (x2 - x1) * (y2 - y1); }
 };
 
-// The batch index in column 0 of one row. If it is wrong, calls report(WrongValue) and returns -1.
+// Reads the batch index in column 0 of a row. If it is not a whole number below `images`, calls
+// report(WrongValue) and returns -1.
 template <class Report>
 PYOPS_INLINE int batch_index(const View& boxes, int row, int64_t images, Report report) {
   const double image = boxes.read<double>(row, 0);

@@ -66,6 +66,7 @@ struct Half {
       // One ulp of 0.5f is one subnormal step, so the addition does the rounding.
       bits = bit_cast<uint32_t>(magnitude + 0.5f) - bit_cast<uint32_t>(0.5f);
     } else {
+      // Changes the exponent's bias from 127 to 15, and rounds the mantissa to the nearest even.
       bits = (word - (112u << 23) + 0xfff + ((word >> 13) & 1)) >> 13;
     }
     bits |= (bit_cast<uint32_t>(value) >> 16) & 0x8000;
@@ -185,8 +186,8 @@ struct View {
     return static_cast<T*>(data) + (i * stride[0] + j * stride[1] + k * stride[2] + l * stride[3]);
   }
 
-  // Reads one element of any dtype. For boxes and indices, where a branch is cheaper than a cast
-  // of the whole tensor or one more template parameter.
+  // Reads one element of any dtype, and converts it to R. It is meant for boxes and indices, where
+  // a branch costs less than casting the whole tensor or instantiating the kernel for each dtype.
   template <class R>
   PYOPS_INLINE R read(int64_t i, int64_t j = 0, int64_t k = 0, int64_t l = 0) const {
     switch (dtype) {
@@ -205,7 +206,7 @@ struct View {
   }
 };
 
-// Whether the pixels of a [*, C, H, W] view's planes are evenly spaced, from row to row as well.
+// Whether each plane of a [*, C, H, W] view can be indexed as one row of H * W pixels.
 PYOPS_INLINE bool has_flat_planes(const View& maps) {
   return maps.size[2] == 1 || maps.stride[2] == maps.size[3] * maps.stride[3];
 }
@@ -221,7 +222,7 @@ struct Range {
   PYOPS_INLINE Range intersect(Range other) const {
     return {std::max(begin, other.begin), std::min(end, other.end)};
   }
-  // The least range that holds both.
+  // The smallest range that contains both.
   PYOPS_INLINE Range hull(Range other) const {
     if (empty() || other.empty()) return other.empty() ? *this : other;
     return {std::min(begin, other.begin), std::max(end, other.end)};
@@ -244,7 +245,8 @@ PYOPS_INLINE int clamp_to_int(A value, int low, int high) {
   return value > A(low) ? (value < A(high) ? int(value) : high) : low;
 }
 
-// The first index of `range` at which `reached`, false and then true, holds; else its end.
+// Binary search: the first index of `range` where `reached` is true, or the range's end. `reached`
+// must be false up to some index and true from there on.
 template <class F>
 PYOPS_INLINE int first_where(Range range, F reached) {
   while (!range.empty()) {

@@ -1,20 +1,20 @@
-// Blocks of channels, the form in which CPU kernels put channels on the vector lanes, and the
-// copies between them and tensors of any layout.
+// Blocks of channels, and copies between them and tensors of any layout. CPU kernels put a block's
+// channels on the vector lanes.
 #pragma once
 
 #include "common/cpu/copy.h"
 
 namespace pyops::cpu {
 
-// Channels per block for maps of two to this many, such as photos.
+// The block size for maps with two to four channels, such as photos.
 constexpr int kNarrowBlock = 4;
 
-// Calls f.operator()<N>() with the channels per block for a map: 1, kNarrowBlock or kMost.
-template <int kMost, class F>
+// Calls f.operator()<N>() with the block size that suits `channels`: 1, kNarrowBlock or kMaxBlock.
+template <int kMaxBlock, class F>
 void dispatch_block(int64_t channels, F f) {
   if (channels == 1) return f.template operator()<1>();
-  if (channels <= kNarrowBlock) return f.template operator()<std::min(kNarrowBlock, kMost)>();
-  f.template operator()<kMost>();
+  if (channels <= kNarrowBlock) return f.template operator()<std::min(kNarrowBlock, kMaxBlock)>();
+  f.template operator()<kMaxBlock>();
 }
 
 // N consecutive values, held in registers. N is 1, kNarrowBlock or a multiple of the lanes.
@@ -24,7 +24,7 @@ struct Block {
   using Part = std::conditional_t<N == 1, A, Vec<A, kStep>>;
   Part part[kParts];
 
-  // T must be A for a block of more than one value and less than a vector.
+  // If the block has several values but does not fill a vector, T must be A.
   template <class T>
   static PYOPS_INLINE Block read(const T* source) {
     Block block;
@@ -85,8 +85,8 @@ Strip<T> strip_of(const View& view, int64_t item, int64_t channel, int y, int x,
           int(std::min<int64_t>(N, view.size[1] - channel)), pixels};
 }
 
-// Asks for a run of memory a few cache lines at a time, so that the wait for it is spread over
-// other work and does not fill the processor's queue of misses.
+// Prefetches a range of memory a few cache lines at each `step`. Asking for it all at once would
+// fill the processor's queue of cache misses and stall.
 class Prefetcher {
  public:
   Prefetcher() = default;
@@ -106,8 +106,8 @@ class Prefetcher {
   int64_t lines_ = 0;
 };
 
-// For N channels of one box of a contiguous pooled tensor, in `steps` steps. Boxes are visited
-// out of order, or a few channels at a time, so the hardware cannot see these coming.
+// A prefetcher for N channels of one box of a contiguous pooled tensor. Boxes are visited out of
+// order, or a few channels at a time, so the hardware prefetcher cannot predict these accesses.
 template <int N, class T>
 Prefetcher prefetch_bins(const View& pooled, int64_t box, int64_t channel, int steps) {
   const int64_t bins = pooled.size[2] * pooled.size[3];

@@ -5,7 +5,7 @@
 
 namespace pyops::cpu {
 
-// Where a vector of neighbouring pixels lies along a row of cells.
+// The source cells and interpolation fractions of one vector of neighbouring output pixels.
 template <class A>
 struct Columns {
   static constexpr int L = kLanes<A>;
@@ -14,19 +14,20 @@ struct Columns {
   Vec<A> fractions;
   int first, last;
 
-  // Fills those of each vector of `pixels` on an axis. The last is padded with its last pixel.
+  // Fills `vectors` with one entry for each vector of `pixels`. The last vector is padded by
+  // repeating the last pixel.
   template <class Axis>
-  static void list(const Axis& axis, Range pixels, Columns* all) {
+  static void list(const Axis& axis, Range pixels, Columns* vectors) {
     for (int x = 0; x < ceil_div(pixels.size(), L) * L; ++x) {
       const Sample<A> sample = axis.sample(std::min(pixels.begin + x, pixels.end - 1));
-      Columns& own = all[x / L];
-      if (x % L == 0) own.first = sample.cell;
-      own.last = sample.cell;
-      own.cells[x % L] = sample.cell - own.first, own.fractions[x % L] = sample.fraction;
+      Columns& vector = vectors[x / L];
+      if (x % L == 0) vector.first = sample.cell;
+      vector.last = sample.cell;
+      vector.cells[x % L] = sample.cell - vector.first, vector.fractions[x % L] = sample.fraction;
     }
   }
 
-  // `interpolate` along a row, after which two vectors must be readable.
+  // Interpolates `row` at these pixels. Two vectors past the row's end must be readable.
   PYOPS_INLINE Vec<A> stretch(const A* row) const {
     const Vec<A> left = look_up(row + first, cells, last - first + 1);
     const Vec<A> right = look_up(row + first + 1, cells, last - first + 1);

@@ -17,7 +17,8 @@ struct Matrix {
 
 namespace detail {
 
-// Up to a square of values, from adjacent rows to adjacent columns.
+// Transposes a block of at most L x L values in registers. In the source the values of a column are
+// adjacent, and in the target those of a row.
 template <class From, class To>
 PYOPS_INLINE void copy_square(const From* source, int64_t source_step, To* target,
                               int64_t target_step, int64_t rows, int64_t columns, int64_t padded) {
@@ -36,26 +37,27 @@ PYOPS_INLINE void copy_square(const From* source, int64_t source_step, To* targe
 
 // Value i of the result is value kPick(i) of the kCount vectors laid end to end.
 template <int kCount, auto kPick, int kNext = 1, class V>
-PYOPS_INLINE V pick(const V* vectors, V so_far) {
+PYOPS_INLINE V pick(const V* vectors, V partial) {
   if constexpr (kNext == kCount) {
-    return so_far;
+    return partial;
   } else {
     constexpr auto kStep = [](int i) {
       constexpr int L = sizeof(V) / sizeof(V{}[0]);
       return kPick(i) / L == kNext ? L + kPick(i) % L : kNext == 1 ? kPick(i) % L : i;
     };
-    return pick<kCount, kPick, kNext + 1>(vectors, shuffle<kStep>(so_far, vectors[kNext]));
+    return pick<kCount, kPick, kNext + 1>(vectors, shuffle<kStep>(partial, vectors[kNext]));
   }
 }
 
-// Between a vector for each of N channels, and the same values pixel by pixel.
+// Converts between N vectors with one channel each and the same values interleaved by pixel.
+// kToPixels chooses the direction.
 template <int N, bool kToPixels, int kIndex = 0, class V>
 PYOPS_INLINE void regroup(const V* from, V* to) {
   if constexpr (kIndex < N) {
     constexpr auto kPick = [](int i) {
       constexpr int L = sizeof(V) / sizeof(V{}[0]);
-      const int place = kIndex * L + i;
-      return kToPixels ? place % N * L + place / N : i * N + kIndex;
+      const int position = kIndex * L + i;
+      return kToPixels ? position % N * L + position / N : i * N + kIndex;
     };
     to[kIndex] = pick<N, kPick>(from, from[0]);
     regroup<N, kToPixels, kIndex + 1>(from, to);
@@ -71,8 +73,9 @@ PYOPS_INLINE void with_constant(int64_t count, F f) {
   f.template operator()<4>();
 }
 
-// For a few columns, which on each side are either apart or side by side in short rows. Returns
-// the rows that it has copied, which are none for any other layout.
+// A fast path for at most kFewColumns columns, such as a photo's channels. The source and the
+// target must each be planar or interleaved. Returns the number of rows copied, which is 0 for any
+// other layout.
 template <class From, class To>
 PYOPS_FLATTEN int64_t copy_few_columns(Matrix<const From> from, Matrix<To> to, int64_t rows,
                                        int64_t columns, int64_t padded) {
@@ -84,34 +87,36 @@ PYOPS_FLATTEN int64_t copy_few_columns(Matrix<const From> from, Matrix<To> to, i
   if (padded > kFewColumns || !(reads_rows || writes_rows)) return 0;
   if (!(reads_rows || from.row_step == 1) || !(writes_rows || to.row_step == 1)) return 0;
 
-  // The gap after the last row may not be there to read.
-  const int64_t done = (rows - (from.row_step > columns)) / L * L;
-  for (int64_t row = 0; row < done; row += L) {
-    V stored[kFewColumns], own[kFewColumns] = {};
+  // If the source's rows are padded, the last one's padding may not be allocated, so that row is
+  // left to the caller.
+  const int64_t copied_rows = (rows - (from.row_step > columns)) / L * L;
+  for (int64_t row = 0; row < copied_rows; row += L) {
+    V interleaved[kFewColumns], by_column[kFewColumns] = {};
     if (reads_rows) {
       with_constant(from.row_step, [&]<int N>() {
         PYOPS_UNROLL
-        for (int i = 0; i < N; ++i) stored[i] = load(from.at(row, 0) + i * L);
-        regroup<N, false>(stored, own);
+        for (int i = 0; i < N; ++i) interleaved[i] = load(from.at(row, 0) + i * L);
+        regroup<N, false>(interleaved, by_column);
       });
     }
     PYOPS_UNROLL
     for (int i = 0; i < kFewColumns; ++i) {
-      own[i] = i >= columns ? V{} : reads_rows ? own[i] : load(from.at(row, i));
-      if (!writes_rows && i < padded) store(to.at(row, i), own[i]);
+      by_column[i] = i >= columns ? V{} : reads_rows ? by_column[i] : load(from.at(row, i));
+      if (!writes_rows && i < padded) store(to.at(row, i), by_column[i]);
     }
     if (writes_rows) {
       with_constant(padded, [&]<int N>() {
-        regroup<N, true>(own, stored);
+        regroup<N, true>(by_column, interleaved);
         PYOPS_UNROLL
-        for (int i = 0; i < N; ++i) store(to.at(row, 0) + i * L, stored[i]);
+        for (int i = 0; i < N; ++i) store(to.at(row, 0) + i * L, interleaved[i]);
       });
     }
   }
-  return done;
+  return copied_rows;
 }
 
-// How much of a side is worth copying in squares. The last few values are quicker one by one.
+// How many of `side` values to copy by vector transposes. A small remainder is quicker one value at
+// a time.
 template <int L>
 int64_t side_in_squares(int64_t side) {
   return side % L <= L / 8 ? side - side % L : side;
@@ -125,17 +130,18 @@ template <class From, class To>
                                    int64_t columns, int64_t padded) {
   using A = Acc<To>;
   constexpr int L = kLanes<A>;
-  const auto turn = [&] {
+  const auto swap_axes = [&] {
     std::swap(from.row_step, from.column_step), std::swap(to.row_step, to.column_step);
     std::swap(rows, columns), padded = columns;
   };
   if (std::min(rows, padded) <= detail::kFewColumns && std::max(rows, columns) >= L) {
-    if (padded == columns && rows < columns) turn();
-    const int64_t done = detail::copy_few_columns(from, to, rows, columns, padded);
-    if (done == rows) return;
-    from.data = from.at(done, 0), to.data = to.at(done, 0), rows -= done;
+    if (padded == columns && rows < columns) swap_axes();
+    const int64_t copied_rows = detail::copy_few_columns(from, to, rows, columns, padded);
+    if (copied_rows == rows) return;
+    from.data = from.at(copied_rows, 0), to.data = to.at(copied_rows, 0), rows -= copied_rows;
   }
-  if (padded == columns && (columns == 1 || (to.column_step != 1 && to.row_step == 1))) turn();
+  if (padded == columns && (columns == 1 || (to.column_step != 1 && to.row_step == 1))) swap_axes();
+  // Both have contiguous rows, so no transpose is needed.
   if (to.column_step == 1 && from.column_step == 1) {
     for (int64_t row = 0; row < rows; ++row) {
       const From* source = from.at(row, 0);
@@ -150,6 +156,7 @@ template <class From, class To>
     return;
   }
 
+  // Transpose the first `height` x `width` values in squares, and copy the rest one at a time.
   int64_t height = 0, width = 0;
   if (to.column_step == 1 && from.row_step == 1) {
     height = detail::side_in_squares<L>(rows), width = detail::side_in_squares<L>(padded);

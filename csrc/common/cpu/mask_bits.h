@@ -1,4 +1,4 @@
-// Dense masks of any layout as bits: the one pass over their bytes.
+// Packs dense masks of any layout into bits, reading each byte once.
 #pragma once
 
 #include <bit>
@@ -17,7 +17,7 @@ PYOPS_INLINE uint64_t pack_word(const uint8_t* bytes, int64_t step, int64_t coun
   count = std::min<int64_t>(count, kWordBits);
 #ifdef __AVX512F__
   if (step == 1) {
-    // The processor does not prefetch for masked loads.
+    // A full word takes a plain load, because masked loads do not trigger the hardware prefetcher.
     const __m512i values = count == kWordBits
                                ? _mm512_loadu_si512(bytes)
                                : _mm512_maskz_loadu_epi8((uint64_t(1) << count) - 1, bytes);
@@ -25,7 +25,7 @@ PYOPS_INLINE uint64_t pack_word(const uint8_t* bytes, int64_t step, int64_t coun
   }
 #else
   for (; step == 1 && count >= kVectorBytes && i < count; i += kVectorBytes) {
-    const int first = std::min<int>(i, count - kVectorBytes);  // The last overlaps.
+    const int first = std::min<int>(i, count - kVectorBytes);  // The last vector may overlap.
     word |= byte_bits(load_bits<Vec<uint8_t>>(bytes + first) != 0) << first;
   }
 #endif
@@ -51,7 +51,7 @@ struct MaskBits {
   }
 };
 
-// The rows of a strip from the first that has a bit set to the last.
+// The smallest range of a strip's rows that holds all its set bits.
 inline Range set_rows(const uint64_t* words, int height) {
   constexpr int L = kLanes<uint64_t>;
   const auto is_clear = [&](int y) { return !any(load_bits<Vec<uint64_t>>(words + y) != 0); };
@@ -65,22 +65,23 @@ inline Range set_rows(const uint64_t* words, int height) {
 
 namespace detail {
 
-// Bit j of word i trades places with bit i of word j.
+// Transposes a 64 x 64 bit matrix: bit j of word i trades places with bit i of word j.
 inline void transpose_bits(uint64_t (&words)[kWordBits]) {
-  uint64_t low = 0xffffffff;
+  uint64_t low_halves = 0xffffffff;
   PYOPS_UNROLL
-  for (int run = kWordBits / 2; run > 0; run /= 2, low ^= low << run) {
+  for (int run = kWordBits / 2; run > 0; run /= 2, low_halves ^= low_halves << run) {
     for (int first = 0; first < kWordBits; first += 2 * run) {
       for (int i = first; i < first + run; ++i) {
-        const uint64_t differ = (words[i] >> run ^ words[i + run]) & low;
-        words[i] ^= differ << run;
-        words[i + run] ^= differ;
+        const uint64_t differing_bits = (words[i] >> run ^ words[i + run]) & low_halves;
+        words[i] ^= differing_bits << run;
+        words[i + run] ^= differing_bits;
       }
     }
   }
 }
 
-// One row of a strip, for each of `count` rows or masks that are adjacent in memory.
+// Packs bytes whose columns are far apart, while `count` rows or masks are adjacent in memory. It
+// packs along the adjacent axis and transposes the bits, which gives one word for each row or mask.
 inline void pack_across(const uint8_t* bytes, int64_t column_step, int columns, int64_t count,
                         uint64_t* target, int64_t target_step) {
   for (int64_t first = 0; first < count; first += kWordBits) {
@@ -99,9 +100,11 @@ inline void pack_across(const uint8_t* bytes, int64_t column_step, int columns, 
 
 // In what follows, `masks` is [N, H, W] bytes.
 
-// As in a [H, W, N] array, from which reading one mask is no quicker than reading them all.
+// Whether the masks are stored as [H, W, N]. Reading one of them then touches every cache line, so
+// they are packed together.
 inline bool are_interleaved(const View& masks) { return masks.size[0] > 1 && masks.stride[0] == 1; }
 
+// An estimate in nanoseconds, for `Tasks`.
 inline double packing_cost(const View& masks) {
   return masks.size[0] * (100 + masks.size[1] * (2 + masks.size[2] * 0.03));
 }

@@ -77,7 +77,7 @@ class PerWorker {
   char* memory_;
 };
 
-// Keeps the wrong value with the lowest position, whichever thread meets it.
+// Keeps the wrong value with the lowest position, whichever thread finds it.
 inline void report(Latch* latch, const WrongValue& wrong) {
   if (!latch) return;
   const std::atomic_ref state(latch->state);

@@ -12,18 +12,20 @@ namespace pyops::cpu {
 template <class A>
 const Columns<A>* columns_of(const Logits& logits, Context& context) {
   const ResizeAxis<A> axis = logits.across<A>();
-  Columns<A>* const all = context.scratch<Columns<A>>(ceil_div(axis.pixels, kLanes<A>));
-  Columns<A>::list(axis, {0, axis.pixels}, all);
-  return all;
+  Columns<A>* const columns = context.scratch<Columns<A>>(ceil_div(axis.pixels, kLanes<A>));
+  Columns<A>::list(axis, {0, axis.pixels}, columns);
+  return columns;
 }
 
-// The two rows of logits that a band of pixels lies between.
+// A contiguous copy of two neighbouring rows of logits. The output rows that are interpolated
+// between them are called a band.
 template <class T>
 class RowPair {
   using A = Acc<T>;
 
  public:
-  // A row is [class][cell], with a spare cell that is never given weight.
+  // The size of the buffer, in values. A row is stored as [class][cell], with one spare cell that
+  // always has weight 0.
   static int64_t size(const Logits& logits) {
     return 2 * (logits.classes() * (logits.values.size[3] + 1) + kLanes<A>);
   }
@@ -45,13 +47,14 @@ class RowPair {
     n_ = n, cell_ = cell;
   }
 
-  // Both rows at a vector of columns, for `count` classes from `first` on: out[row][class].
+  // Interpolates both rows horizontally at one vector of pixels, for `count` classes from `first`
+  // on. The result is out[row][class].
   template <int N>
   PYOPS_INLINE void stretch(const Columns<A> columns, int first, int count,
                             Vec<A> (&out)[2][N]) const {
     const A *upper = rows_[0] + first * pitch_, *lower = rows_[1] + first * pitch_;
     for (int64_t j = 0, pitch = pitch_; j < count; ++j) {
-      out[0][j] = columns.stretch(upper + j * pitch),
+      out[0][j] = columns.stretch(upper + j * pitch);
       out[1][j] = columns.stretch(lower + j * pitch);
     }
   }

@@ -5,7 +5,8 @@
 
 #include "common/arithmetic.h"
 
-// Inlines all that a function calls. Vectors that pass through a lambda stay in registers only so.
+// Inlines everything that a function calls. Without it, vectors that pass through a lambda are
+// spilled to the stack.
 #define PYOPS_FLATTEN __attribute__((flatten))
 
 namespace pyops::cpu {
@@ -38,7 +39,7 @@ PYOPS_INLINE Vec<A> broadcast(A value) {
   return splat<Vec<A>>(value);
 }
 
-// For vectors of any width up to the widest.
+// a * b + c, for vectors of any width up to the widest.
 template <class V>
   requires(sizeof(V) >= 16)
 PYOPS_INLINE V multiply_add(V a, V b, V c) {
@@ -143,10 +144,10 @@ PYOPS_INLINE Vec<Acc<T>> load_up_to(const T* source, int64_t count, Acc<T> fill 
 #else
 #ifdef __AVX2__
   if constexpr (std::is_floating_point_v<T>) {
-    const auto wanted = Vec<int>{0, 1, 2, 3, 4, 5, 6, 7} < int(count * (sizeof(T) / 4));
+    const auto active_lanes = Vec<int>{0, 1, 2, 3, 4, 5, 6, 7} < int(count * (sizeof(T) / 4));
     const __m256 values =
-        _mm256_maskload_ps(reinterpret_cast<const float*>(source), __m256i(wanted));
-    return Vec<A>(_mm256_blendv_ps(__m256(broadcast(fill)), values, __m256(wanted)));
+        _mm256_maskload_ps(reinterpret_cast<const float*>(source), __m256i(active_lanes));
+    return Vec<A>(_mm256_blendv_ps(__m256(broadcast(fill)), values, __m256(active_lanes)));
   }
 #endif
   Vec<A> values = broadcast(fill);
@@ -194,7 +195,7 @@ PYOPS_INLINE void finish_streams() {
 #endif
 }
 
-// Asks for the cache line `elements` after `base`, which need not exist.
+// Prefetches the cache line `elements` after `base`. The address need not be valid.
 template <class T>
 PYOPS_INLINE void prefetch(const T* base, int64_t elements) {
   __builtin_prefetch(reinterpret_cast<void*>(uintptr_t(base) + uintptr_t(elements) * sizeof(T)), 0,
@@ -213,8 +214,8 @@ PYOPS_INLINE V shuffle(V a, V b) {
   }(std::make_integer_sequence<int, sizeof(V) / sizeof(a[0])>{});
 }
 
-// table[i] for each lane i of `indices`, all of which are below `count`. Two vectors of the table
-// must be readable.
+// Gathers table[indices[i]] into each lane i. All indices are below `count`; a small table takes a
+// shuffle in place of a gather. Two whole vectors of the table must be readable.
 template <class A>
 PYOPS_INLINE Vec<A> look_up(const A* table, Integers<A> indices, [[maybe_unused]] int count) {
 #if defined(__AVX2__) && !defined(__clang__)

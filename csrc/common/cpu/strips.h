@@ -9,11 +9,12 @@ namespace pyops::cpu {
 
 class Strips {
  public:
-  // For `count` images, none of them empty. `cost` is as for Tasks.
+  // Cuts `count` images, which must not be empty, into strips of rows. `cost` is as for Tasks.
   Strips(int64_t count, int height, int64_t image_bytes, double cost)
       : height_(height),
-        per_image_(std::min<int64_t>(std::max(image_bytes / kBytes, to_share(count)), height)),
-        tasks(count * per_image_, cost, ceil_div(kBytes * per_image_, image_bytes)) {}
+        per_image_(std::min<int64_t>(std::max(image_bytes / kStripBytes, strips_for_balance(count)),
+                                     height)),
+        tasks(count * per_image_, cost, ceil_div(kStripBytes * per_image_, image_bytes)) {}
 
   // Calls f(image, rows, worker) for every strip.
   template <class F>
@@ -26,11 +27,11 @@ class Strips {
   }
 
  private:
-  // About two huge pages, so that threads seldom fault in the same one.
-  static constexpr int64_t kBytes = 4 << 20;
+  // About two huge pages, so that two threads seldom wait on the same page fault.
+  static constexpr int64_t kStripBytes = 4 << 20;
 
-  // Enough strips of each image that a few images keep all workers equally busy.
-  static int64_t to_share(int64_t count) {
+  // With few images, the strips for each that give all workers an equal share.
+  static int64_t strips_for_balance(int64_t count) {
     const int64_t workers = max_workers();
     return count < 4 * workers ? workers / std::gcd(workers, count) : 1;
   }

@@ -17,16 +17,18 @@ class Sweep {
   Sweep(const Logits& logits, double cost)
       : logits_(logits),
         flat_(logits.values),
-        parts_(logits.resized ? ceil_div(logits.height, logits.values.size[2] * kTileRows) : 0),
-        count_(logits.resized ? logits.values.size[0] * logits.values.size[2] * parts_
+        tasks_per_band_(logits.resized ? ceil_div(logits.height, logits.values.size[2] * kTileRows)
+                                       : 0),
+        count_(logits.resized ? logits.values.size[0] * logits.values.size[2] * tasks_per_band_
                               : flat_.count()),
         tasks_(count_, logits.pixels() * (1 + logits.classes() * cost), 16) {}
 
   int64_t count() const { return count_; }
   const Tasks& tasks() const { return tasks_; }
 
-  // Calls visit(task, worker, tile, read). Then read(f) calls f(vector, first, count, logit) for
-  // each vector's groups of classes in order, where logit(j) is the vector of class first + j.
+  // Calls visit(task, worker, tile, read) for each tile of pixels. The visitor gets the logits by
+  // calling read(f), which calls f(vector, first, count, logit) for each vector of pixels and each
+  // group of classes, in order. There logit(j) returns the vector for class first + j.
   template <class Visit>
   void run(Context& context, Visit visit) const {
     if (logits_.resized) return run_resized(context, visit);
@@ -47,11 +49,11 @@ class Sweep {
     }
     const ResizeAxis<A> down = logits_.down<A>();
     tasks_.run([&](int64_t task, int worker) {
-      const int64_t n = task / parts_ / down.cells, part = task % parts_;
-      const int cell = int(task / parts_ % down.cells);
+      const int64_t n = task / tasks_per_band_ / down.cells, part = task % tasks_per_band_;
+      const int cell = int(task / tasks_per_band_ % down.cells);
       const Range band = down.band(cell);
-      const Range rows{int(band.begin + band.size() * part / parts_),
-                       int(band.begin + band.size() * (part + 1) / parts_)};
+      const Range rows{int(band.begin + band.size() * part / tasks_per_band_),
+                       int(band.begin + band.size() * (part + 1) / tasks_per_band_)};
       for_each_tile<A>(logits_, n, rows, [&](const Tile<A>& tile) {
         pairs[worker].move_to(n, cell);
         visit(task, worker, tile, [&](auto f) { read_resized(pairs[worker], columns, tile, f); });
@@ -64,24 +66,26 @@ class Sweep {
   PYOPS_INLINE void read_flat(const Tile<A>& tile, F f) const {
     const View& map = logits_.values;
     const int64_t step = map.stride[1];
-    const int whole = map.stride[3] == 1 ? tile.columns / kLanes<A> : 0;
+    const int direct_vectors = map.stride[3] == 1 ? tile.columns / kLanes<A> : 0;
     for_each_group({0, logits_.classes()}, [&](int first, auto count) {
       const T* source = map.at<T>(tile.n, first, 0, tile.x);
-      // The processor's own prefetcher never gets going on runs this short. This asks for the next
-      // group, which after the last is the next tile's first.
-      const int later = logits_.classes() - first - kGroup;
-      const int64_t ahead = later > 0 ? kGroup * step : tile.columns - first * step;
-      const int rows = std::min(later > 0 ? later : logits_.classes(), kGroup);
-      for (int v = 0; v < whole; ++v, source += kLanes<A>) {
-        for (int j = 0; j < rows; ++j) prefetch(source, ahead + j * step);
+      // These runs are too short to trigger the hardware prefetcher. So prefetch the next group of
+      // classes, or after the last group the next tile's first.
+      const int classes_left = logits_.classes() - first - kGroup;
+      const int64_t ahead = classes_left > 0 ? kGroup * step : tile.columns - first * step;
+      const int next_classes =
+          std::min(classes_left > 0 ? classes_left : logits_.classes(), kGroup);
+      for (int v = 0; v < direct_vectors; ++v, source += kLanes<A>) {
+        for (int j = 0; j < next_classes; ++j) prefetch(source, ahead + j * step);
         f(v, first, count, [&](int j) { return load(source + j * step); });
       }
     });
-    for_each_transposed<T>(map, {}, tile, whole,
-                           [&](int v, Range classes, const A* values, int apart) {
+    for_each_transposed<T>(map, {}, tile, direct_vectors,
+                           [&](int v, Range classes, const A* values, int class_stride) {
                              for_each_group(classes, [&](int first, auto count) {
-                               const A* source = values + (first - classes.begin) * apart;
-                               f(v, first, count, [&](int j) { return load(source + j * apart); });
+                               const A* source = values + (first - classes.begin) * class_stride;
+                               f(v, first, count,
+                                 [&](int j) { return load(source + j * class_stride); });
                              });
                            });
   }
@@ -105,7 +109,7 @@ class Sweep {
 
   const Logits& logits_;
   FlatTiles<A> flat_;
-  int64_t parts_;  // Tasks for each band.
+  int64_t tasks_per_band_;
   int64_t count_;
   Tasks tasks_;
 };

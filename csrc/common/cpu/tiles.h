@@ -8,7 +8,7 @@
 
 namespace pyops::cpu {
 
-// A tile's running values stay in the first-level cache.
+// Small enough that a tile's per-pixel accumulators stay in the L1 cache.
 constexpr int kTilePixels = 1024;
 // The shape of a resized tile, whose rows all lie between the same two rows of logits.
 constexpr int kTileRows = 8, kTileColumns = kTilePixels / kTileRows;
@@ -35,7 +35,7 @@ struct Tile {
     }
   }
 
-  // For the labels of the next flat tile, in a step for each vector.
+  // A prefetcher for the labels of the next flat tile. Step it once for each vector of this tile.
   Prefetcher next_labels(const View& map) const {
     return dispatch_integer(map.dtype, [&]<class T>(T) {
       const int64_t count = std::min<int64_t>(map.size[3] - x - columns, columns);
@@ -60,23 +60,24 @@ struct Tile {
     }
   }
 
-  // The tile's entries of a map of any dtype.
+  // Reads the tile's values from a map of any dtype.
   [[gnu::noinline]] void read(const View& map, A* out) const {
-    const auto as = [&]<class T>(T) { gather<T>(map, out, A(0), [](T v) { return A(v); }); };
-    if (map.dtype >= DType::Bool) return dispatch_integer(map.dtype, as);
-    dispatch_float(map.dtype, [&]<class T>() { as(T()); });
+    const auto read_as = [&]<class T>(T) { gather<T>(map, out, A(0), [](T v) { return A(v); }); };
+    if (map.dtype >= DType::Bool) return dispatch_integer(map.dtype, read_as);
+    dispatch_float(map.dtype, [&]<class T>() { read_as(T()); });
   }
 
-  // The tile's classes, kIgnored or kWrong. Returns whether any is wrong.
+  // Reads the tile's labels as `Labels::classify` gives them. Returns whether any is kWrong.
   [[gnu::noinline]] bool read(const Labels labels, int* out) const {
     dispatch_integer(labels.values.dtype, [&]<class T>(T) {
       gather<T>(labels.values, out, kIgnored, [&](T label) { return labels.classify(label); });
     });
-    int least = 0;
-    for (int i = 0, end = vectors() * kLanes<A>; i < end; ++i) least = std::min(least, out[i]);
-    return least == kWrong;
+    int lowest = 0;
+    for (int i = 0, end = vectors() * kLanes<A>; i < end; ++i) lowest = std::min(lowest, out[i]);
+    return lowest == kWrong;
   }
 
+  // Reports the wrong label at index `entry` of what `read` wrote.
   void report(Latch* latch, const Labels& labels, int entry) const {
     const int padded = vectors_per_row() * kLanes<A>;
     const int64_t line = n * labels.values.size[2] + y + entry / padded;
@@ -89,7 +90,7 @@ template <class A>
 class FlatTiles {
  public:
   explicit FlatTiles(const View& map) : images_(map.size[0]), width_(map.size[3]) {
-    // Few pixels of many classes must still make enough tasks.
+    // With many classes and few pixels, use narrower tiles so that every thread gets a task.
     while (map.size[1] > 64 && columns_ > kLanes<A> && count() < 16) columns_ /= 2;
   }
 
@@ -105,24 +106,26 @@ class FlatTiles {
   int columns_ = kTilePixels;
 };
 
-// Calls f(vector, classes, values, step) for runs of classes of the tile's vectors from `begin` on.
-// `values` is a copy with a vector for each class of the run, `step` values apart. If `result` is
-// there, what f leaves in the copy is written to it.
+// For logits whose pixels are not adjacent. Transposes the tile's vectors from `begin` on into a
+// buffer, and calls f(vector, classes, values, step) for each range of classes. `values` has one
+// vector for each class, `step` elements apart. If `result` is present, the buffer is then written
+// to it.
 template <class T, class A, class F>
 PYOPS_INLINE void for_each_transposed(const View& map, const View& result, const Tile<A>& tile,
                                       int begin, F f) {
-  constexpr int L = kLanes<A>, kRoom = 16 * kBlock;
-  alignas(64) A values[kRoom * L];
-  const int classes = int(map.size[1]), batch = std::clamp(kRoom / classes, 1, 15);
+  constexpr int L = kLanes<A>, kBufferVectors = 16 * kBlock;
+  alignas(64) A values[kBufferVectors * L];
+  const int classes = int(map.size[1]), batch = std::clamp(kBufferVectors / classes, 1, 15);
   for (int from = begin; from < tile.vectors(); from += batch) {
     const int to = std::min(from + batch, tile.vectors()), step = (to - from) * L;
     const int64_t x = tile.x + from * L, pixels = std::min(tile.columns - from * L, step);
-    for (int first = 0; first < classes; first += kRoom) {
-      const Range run{first, std::min(first + kRoom, classes)};
+    for (int first = 0; first < classes; first += kBufferVectors) {
+      const Range run{first, std::min(first + kBufferVectors, classes)};
       const Matrix<const T> source{map.at<T>(tile.n, first, 0, x), map.stride[1], map.stride[3]};
       copy_matrix<T, A>(source, {values, step, 1}, run.size(), pixels, step);
       for (int v = from; v < to; ++v) {
-        // The same share of the next batch, in the order of its addresses if it is dense.
+        // Prefetch this vector's share of the next batch. If the logits are dense, that goes in the
+        // order of their addresses.
         const int64_t ahead = (step + (v - from) * L) * map.stride[3] + first * (L - 1);
         for (int i = 0; i < run.size() * L && map.stride[1] == 1; i += 64 / sizeof(T)) {
           prefetch(source.data, ahead + i);

@@ -1,4 +1,4 @@
-// Math for vectors, and the steps from a vector to a scalar.
+// Math functions for CPU vectors, and reductions across their lanes.
 #pragma once
 
 #include <numbers>
@@ -14,10 +14,12 @@ struct Math<V> {
 
   static PYOPS_INLINE V multiply_add(V a, V b, V c) { return cpu::multiply_add(a, b, c); }
 
-  // 2^n exp(r) with |r| <= ln(2) / 2. What would be subnormal is zero.
+  // Computes exp(x) as 2^n exp(r), where |r| <= ln(2) / 2, with a Taylor series for exp(r). Results
+  // that would be subnormal are 0.
   static PYOPS_INLINE V exp(V x) {
-    // The sum has no bits for a fraction, so its low bits are n plus the exponent's bias.
-    constexpr A kShift = A(Word(3) << (kFraction - 1)) + kBias;
+    // Adding kShift rounds to an integer, because a float that large has no fractional bits. The
+    // low bits of the sum are then n plus the exponent's bias.
+    constexpr A kShift = A(Word(3) << (kMantissaBits - 1)) + kBias;
     const V shifted = multiply_add(x, splat<V>(std::numbers::log2e_v<A>), splat<V>(kShift));
     const V r = multiply_add(shifted - kShift, splat<V>(-kLn2), x);
     constexpr auto kTerm = [](int k) {
@@ -25,18 +27,19 @@ struct Math<V> {
       while (k > 1) term /= k--;
       return term;
     };
-    const V result = series<kSingle ? 7 : 13, kTerm>(r) * V(Bits(shifted) << kFraction);
+    const V result = series<kSingle ? 7 : 13, kTerm>(r) * V(Bits(shifted) << kMantissaBits);
     return x < (1.5f - kBias) * kLn2 ? V{} : result;
   }
 
-  // e ln(2) + 2 atanh((m - 1) / (m + 1)), where x = 2^e m and m is within a factor sqrt(2) of 1.
+  // Computes log(x) as e ln(2) + 2 atanh((m - 1) / (m + 1)), where x = 2^e m and m is within a
+  // factor sqrt(2) of 1.
   static PYOPS_INLINE V log(V x) {
-    const Bits e = (Bits(x) - Bits(splat<V>(std::numbers::sqrt2_v<A> / 2))) >> kFraction;
-    const V m = V(Bits(x) - (e << kFraction)), s = (m - 1) / (m + 1);
+    const Bits e = (Bits(x) - Bits(splat<V>(std::numbers::sqrt2_v<A> / 2))) >> kMantissaBits;
+    const V m = V(Bits(x) - (e << kMantissaBits)), s = (m - 1) / (m + 1);
     constexpr auto kTerm = [](int k) { return 2.0 / (2 * k + 1); };
-    const V whole = __builtin_convertvector(decltype(x < x)(e), V);
+    const V exponent = __builtin_convertvector(decltype(x < x)(e), V);
     const V result =
-        multiply_add(whole, splat<V>(kLn2), s * series<kSingle ? 5 : 11, kTerm>(s * s));
+        multiply_add(exponent, splat<V>(kLn2), s * series<kSingle ? 5 : 11, kTerm>(s * s));
     return x >= 1 ? result : splat<V>(kNaN<A>);
   }
 
@@ -45,7 +48,7 @@ struct Math<V> {
   static constexpr bool kSingle = sizeof(A) == 4;
   using Word = std::conditional_t<kSingle, uint32_t, uint64_t>;
   using Bits = cpu::Vec<Word>;
-  static constexpr int kFraction = std::numeric_limits<A>::digits - 1;
+  static constexpr int kMantissaBits = std::numeric_limits<A>::digits - 1;
   static constexpr int kBias = std::numeric_limits<A>::max_exponent - 1;
   static constexpr A kLn2 = std::numbers::ln2_v<A>;
 
@@ -63,7 +66,7 @@ struct Math<V> {
 
 namespace cpu {
 
-// 0, 1, 2 and so on.
+// The vector {0, 1, 2, ...}.
 template <class A>
 PYOPS_INLINE Vec<A> lane_numbers() {
   return []<int... I>(std::integer_sequence<int, I...>) {
@@ -105,27 +108,30 @@ PYOPS_INLINE bool any(Mask mask) {
 #endif
 }
 
-// The largest value of a run, by the rule of Best.
+// The maximum of `count` values, or NaN if any is NaN. Several accumulators hide the latency of the
+// comparison.
 template <class T, class A = Acc<T>>
 A largest_of(const T* values, int count) {
   using V = Vec<A>;
-  constexpr int L = kLanes<A>, kChains = 4;
-  V largest[kChains];
-  for (V& chain : largest) chain = broadcast(-kInfinity<A>);
-  decltype(V() < V()) unordered{};
-  const auto take = [&](int chain, V value) {
-    largest[chain] = value > largest[chain] ? value : largest[chain];
-    unordered |= value != value;
+  constexpr int L = kLanes<A>, kAccumulators = 4;
+  V largest[kAccumulators];
+  for (V& accumulator : largest) accumulator = broadcast(-kInfinity<A>);
+  decltype(V() < V()) has_nan{};
+  const auto take = [&](int accumulator, V value) {
+    largest[accumulator] = value > largest[accumulator] ? value : largest[accumulator];
+    has_nan |= value != value;
   };
   int i = 0;
-  for (; i + kChains * L <= count; i += kChains * L) {
+  for (; i + kAccumulators * L <= count; i += kAccumulators * L) {
     PYOPS_UNROLL
-    for (int chain = 0; chain < kChains; ++chain) take(chain, load(values + i + chain * L));
+    for (int accumulator = 0; accumulator < kAccumulators; ++accumulator)
+      take(accumulator, load(values + i + accumulator * L));
   }
   for (; i < count; i += L) take(0, load_up_to(values + i, count - i, -kInfinity<A>));
   PYOPS_UNROLL
-  for (int chain = 1; chain < kChains; ++chain) take(0, largest[chain]);
-  return any(unordered) ? kNaN<A> : lane_max(largest[0]);
+  for (int accumulator = 1; accumulator < kAccumulators; ++accumulator)
+    take(0, largest[accumulator]);
+  return any(has_nan) ? kNaN<A> : lane_max(largest[0]);
 }
 
 // A bit for each lane of a comparison of floating values.
@@ -143,7 +149,7 @@ PYOPS_INLINE unsigned lane_bits(Mask mask) {
 #endif
 }
 
-// A bool for each lane of a comparison of floating values.
+// Stores a bool for each lane of a comparison of floating values.
 template <class Mask>
 PYOPS_INLINE void store_bools(bool* target, Mask mask) {
   constexpr int kCount = sizeof(Mask) / sizeof(mask[0]);

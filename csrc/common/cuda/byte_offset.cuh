@@ -5,7 +5,8 @@
 
 namespace pyops::cuda {
 
-// An index in elements costs a 64-bit shift at each use. An offset in bytes is scaled only once.
+// Indexing by elements costs a 64-bit shift at each access. An offset in bytes is scaled once,
+// outside the loop.
 template <class T>
 __device__ __forceinline__ const T* add_bytes(const T* pointer, uint64_t bytes) {
   return reinterpret_cast<const T*>(reinterpret_cast<const char*>(pointer) + bytes);

@@ -60,14 +60,15 @@ __device__ __forceinline__ Vector<T, N> load_vector(const T* source) {
   return *aligned_cast<const Vector<T, N>>(source);
 }
 
-// To global memory.
+// `target` must be in global memory.
 template <int N, class T>
 __device__ __forceinline__ void store_vector(T* target, const Vector<T, N>& vector) {
   store_whole(aligned_cast<Vector<T, N>>(target), vector);
 }
 
 // Divides numbers from 0 to 2^31 - 1 by a multiplication and a shift (Granlund and Montgomery,
-// 1994). A GPU's own division takes about twenty instructions, and making this takes more.
+// 1994). A GPU has no integer divider, and emulates one in about twenty instructions. Constructing
+// a Divisor costs more than that, so do it on the host or outside the loop.
 class Divisor {
  public:
   struct Parts {
@@ -120,16 +121,17 @@ __device__ __forceinline__ T warp_max(T value) {
   return warp_reduce(value, [](T a, T b) { return a < b ? b : a; });
 }
 
-// The sum over the block in a fixed order, for thread 0. It takes the start of shared memory.
+// Sums over the block in a fixed order. Only thread 0 gets the result. It overwrites the first
+// kBlockSumBytes of shared memory.
 constexpr int kBlockSumBytes = kWarp * sizeof(double);
 __device__ __forceinline__ double block_sum(double value) {
-  double* const warps = shared_memory<double>();
+  double* const warp_sums = shared_memory<double>();
   value = warp_sum(value);
-  __syncthreads();  // The memory may still be in its last use.
-  if (lane_index() == 0) warps[warp_index()] = value;
+  __syncthreads();  // Other warps may still be reading this memory.
+  if (lane_index() == 0) warp_sums[warp_index()] = value;
   __syncthreads();
   for (int warp = 1; threadIdx.x == 0 && warp < int(blockDim.x) / kWarp; ++warp)
-    value += warps[warp];
+    value += warp_sums[warp];
   return value;
 }
 

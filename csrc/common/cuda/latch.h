@@ -5,8 +5,9 @@
 
 namespace pyops::cuda {
 
-// It lives in device memory, where its state elects one thread to report. Atomics on mapped memory
-// would cross the bus one at a time, and are not atomic for the host.
+// This latch is in device memory, where an atomic on its state elects the one thread that reports.
+// Atomics on mapped host memory would cross the bus one at a time, and the host would not see them
+// as atomic.
 struct DeviceLatch : Latch {
   Latch* host;  // In mapped memory, which the host polls without synchronising.
 };

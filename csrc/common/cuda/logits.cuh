@@ -27,9 +27,9 @@ __device__ __forceinline__ void for_classes(int count, F f) {
   unrolled<kGroup>(count, f);
 }
 
-// Calls f(first, count) for groups of kGroup classes, and for the rest in at most two smaller ones.
-// Every count is a compile-time constant, since an instruction that is predicated off takes as long
-// to issue as any other. Every layout has the same groups, and so rounds alike.
+// Calls f(first, count) for groups of kGroup classes, and then for at most two smaller groups. Each
+// count is a compile-time constant, because a predicated-off instruction still takes an issue slot.
+// All layouts use the same groups, so they round the same way.
 template <class F>
 __device__ __forceinline__ void for_groups(Range classes, F f) {
   static_assert(kGroup == 8);
@@ -52,13 +52,14 @@ __device__ __forceinline__ void for_groups(Range classes, F f) {
   }
 }
 
-// `warp_index`, in a form that the compiler knows to be the same in every lane. Branches that
-// depend on it then need no code to bring the lanes together again.
+// `warp_index`, passed through a shuffle so that the compiler knows it is uniform across the warp.
+// Branches on it then need no code for reconvergence.
 __device__ __forceinline__ int uniform_warp_index() {
   return __shfl_sync(kAllLanes, warp_index(), 0);
 }
 
-// Evenly spaced elements of an array. Reads leave the values past `count` alone.
+// `count` elements of an array, from index `first` on and `step` apart. A read leaves the registers
+// past `count` unchanged.
 struct Elements {
   int64_t first, step;
   int count;
@@ -99,7 +100,7 @@ struct PixelRun {
   int64_t x;
   int count = 1;
 
-  // Where they are in a map that has one value for each pixel.
+  // Their elements in a map that has one value for each pixel.
   __device__ __forceinline__ Elements in(const View& map) const {
     return {n * map.stride[0] + y * map.stride[2] + x * map.stride[3],
             Down * map.stride[2] + Across * map.stride[3], count};
@@ -143,7 +144,7 @@ struct FlatPixels : PixelRun<0, kWarp> {
     }
   }
 
-  int warp_count;  // Of the whole warp's pixels.
+  int warp_count;  // The number of pixels in the whole warp.
 };
 
 // Reads logits of any strides straight into registers. It is best where each class is a plane.
@@ -181,16 +182,16 @@ struct PlanarPixels : FlatPixels<PlanarPixels<T>> {
   }
 };
 
-// For logits whose classes are adjacent. A warp loads a square of pixels and classes with a class
-// in each lane, and turns it in shared memory.
+// Reads channels-last logits. A warp loads a 32 x 32 block of pixels and classes with one class in
+// each lane, so that the loads coalesce, and transposes it in shared memory.
 template <class T>
 struct StagedPixels : FlatPixels<StagedPixels<T>> {
   using A = Acc<T>;
-  using Stage = T[kWarp][kWarp + 16 / sizeof(T)];  // The padding spreads the pixels over the banks.
+  using Stage = T[kWarp][kWarp + 16 / sizeof(T)];  // Padded against bank conflicts.
   static constexpr int kSharedBytes = kSweepThreads / kWarp * sizeof(Stage);
   static constexpr int kBlocksPerSm = sizeof(A) == 8 ? 2 : 5;
 
-  // Pixels of less than a 32-byte sector are close enough together to be read directly.
+  // If a pixel's classes fill less than a 32-byte sector, direct reads already coalesce well.
   static bool suits(const View& map) { return map.stride[1] == 1 && map.size[1] * sizeof(T) >= 32; }
 
   template <class F>
@@ -227,7 +228,8 @@ struct StagedPixels : FlatPixels<StagedPixels<T>> {
   }
 };
 
-// `axis.first_pixel(cell)`, in a step or two from an estimate.
+// The same as `axis.first_pixel(cell)`. It corrects an estimate by a step or two, which is quicker
+// than a binary search.
 template <class A>
 __device__ __forceinline__ int first_pixel_of(const ResizeAxis<A>& axis, int cell) {
   if (cell <= 0 || cell >= axis.cells) return cell <= 0 ? 0 : axis.pixels;
@@ -237,14 +239,15 @@ __device__ __forceinline__ int first_pixel_of(const ResizeAxis<A>& axis, int cel
   return pixel;
 }
 
-// `interpolate`, with the same bits, as one multiplication and one predicated multiply-add.
+// Gives the same bits as `interpolate`, in one multiplication and one predicated multiply-add.
 template <class A>
 __device__ __forceinline__ A lerp(A first, A second, A fraction) {
   return add_weighted((1 - fraction) * first, fraction, second);
 }
 
-// Rows of one column that lie between the same two rows of logits, so that a class costs four loads
-// for them all. Neighbouring threads read the same cells, which the first-level cache serves.
+// Reads logits that are resized on the fly. A thread's pixels are in one column and lie between the
+// same two rows of logits, so four loads for each class serve them all. Neighbouring threads read
+// the same cells, which hit in L1.
 template <class T>
 struct ResizedPixels : PixelRun<1, 0> {
   using A = Acc<T>;
@@ -252,7 +255,7 @@ struct ResizedPixels : PixelRun<1, 0> {
 
   const T* corner;             // The upper left cell, in class 0.
   int64_t to_right, to_lower;  // Offsets to the other cells.
-  int rows;                    // Like `count`, but not 0 in a lane past the image's side.
+  int rows;                    // Like `count`, but also set in lanes past the image's edge.
   A x_fraction, y_fractions[kPixels];
 
   static PYOPS_INLINE unsigned parts(const Logits& logits) {  // Tasks for each band.
@@ -269,11 +272,11 @@ struct ResizedPixels : PixelRun<1, 0> {
   static __device__ __forceinline__ void for_each(const Logits& logits, F f) {
     const View& map = logits.values;
     const ResizeAxis<A> down = logits.down<A>(), across = logits.across<A>();
-    const unsigned splits = parts(logits), per_image = down.cells * splits;
+    const unsigned tasks_per_band = parts(logits), per_image = down.cells * tasks_per_band;
     for (int64_t task = blockIdx.x, end = tasks(logits); task < end; task += gridDim.x) {
       const int64_t line = task / strips(logits), n = line / per_image;
       const unsigned part = unsigned(line - n * per_image);
-      const int cell = part / splits, strip = int(task - line * strips(logits));
+      const int cell = part / tasks_per_band, strip = int(task - line * strips(logits));
       const int warp_x = strip * kSweepThreads + uniform_warp_index() * kWarp;
       if (warp_x >= across.pixels) continue;
       const int x = warp_x + lane_index();
@@ -286,7 +289,8 @@ struct ResizedPixels : PixelRun<1, 0> {
       pixels.corner = map.at<T>(n, 0, cell, column.cell);
       pixels.to_right = column.cell + 1 < across.cells ? map.stride[3] : 0;
       pixels.to_lower = cell + 1 < down.cells ? map.stride[2] : 0;
-      for (int y = band.begin + part % splits * kPixels; y < band.end; y += splits * kPixels) {
+      for (int y = band.begin + part % tasks_per_band * kPixels; y < band.end;
+           y += tasks_per_band * kPixels) {
         pixels.y = y, pixels.rows = std::min(band.end - y, int(kPixels));
         pixels.count = x < across.pixels ? pixels.rows : 0;
         for_pixels([&](int i) { pixels.y_fractions[i] = down.sample(y + i).fraction; });
@@ -310,17 +314,18 @@ struct ResizedPixels : PixelRun<1, 0> {
         upper[j] = lerp(A(corners[0][j]), A(corners[1][j]), x_fraction);
         lower[j] = lerp(A(corners[2][j]), A(corners[3][j]), x_fraction);
       });
-      const auto give = [&](int i) {
+      const auto visit_row = [&](int i) {
         f(i, first, classes, [&](int j) { return lerp(upper[j], lower[j], y_fractions[i]); });
       };
-      give(0), give(1);
-      if (rows > 2) give(2), give(3);  // At a scale of two, bands have only two rows.
+      visit_row(0), visit_row(1);
+      if (rows > 2) visit_row(2), visit_row(3);  // At a scale of two, bands have only two rows.
     });
   }
 };
 
-// Reports one of the warp's wrong labels. `pixel` is a thread's, as a flat index, or negative.
-// The latch is across the bus, and in a map with one wrong label there are usually millions.
+// Lets the lowest lane that has a wrong label report it. `pixel` is the flat index of this thread's
+// wrong label, or negative. A map with one wrong label usually has millions, which would all
+// contend for the latch.
 __device__ __forceinline__ void report_first(Latch* latch, const Labels& labels, int64_t pixel) {
   const unsigned lanes = __ballot_sync(kAllLanes, pixel >= 0);
   if ((lanes & -lanes) == 1u << lane_index()) report(latch, labels.wrong(pixel));

@@ -11,7 +11,8 @@ namespace pyops::cuda {
 struct MaskBits {
   static constexpr int kWordBits = 32, kGroupRows = 8;
 
-  // It starts as zeros, so the first word with a set bit is counted from the end.
+  // A mask's area, and the range of its words that are not zero. It is cleared by a memset and
+  // grown by atomicMax, so the range's start is stored as a distance from the end.
   struct Summary {
     int area;
     int from_end, end;
@@ -52,7 +53,7 @@ struct PackParams {
   Divisor by_strips;
 };
 
-// A bit for each of the kCoverBytes from an aligned address on.
+// Reads kCoverBytes from an aligned address, and returns a bit for each byte that is not zero.
 __device__ __forceinline__ uint64_t bits_of_bytes(const uint8_t* source) {
   constexpr int kWords = kCoverBytes / sizeof(unsigned);
   const auto words = load_vector<kWords>(reinterpret_cast<const unsigned*>(source));
@@ -63,22 +64,23 @@ __device__ __forceinline__ uint64_t bits_of_bytes(const uint8_t* source) {
   unrolled<kWords>(kWords, [&](int i) {
     // The sum carries into the top bit of each byte that is set, and the product gathers those.
     const unsigned word = words.item[i];
-    const unsigned tops = (((word & 0x7f7f7f7f) + 0x7f7f7f7f) | word) & 0x80808080;
-    bits |= uint64_t(tops * 0x00204081 >> 28) << 4 * i;
+    const unsigned high_bits = (((word & 0x7f7f7f7f) + 0x7f7f7f7f) | word) & 0x80808080;
+    bits |= uint64_t(high_bits * 0x00204081 >> 28) << 4 * i;
   });
   return bits;
 }
 
-// The word of row y that starts at column `left`.
+// Packs the 32 pixels of row y from column `left` on.
 __device__ __forceinline__ unsigned pack_word(const View& masks, int64_t n, int y, int left) {
   const int count = std::min(int(masks.size[2]) - left, +MaskBits::kWordBits);
   const uint8_t* const mask = masks.at<uint8_t>(n);
   const int64_t offset = y * masks.stride[1] + left * masks.stride[2];
   const int64_t extent = (masks.size[1] - 1) * masks.stride[1] + masks.size[2];
-  const int skew = int(reinterpret_cast<uintptr_t>(mask + offset) % 16);
+  const int misalignment = int(reinterpret_cast<uintptr_t>(mask + offset) % 16);
   // The vectors may run into other rows, but not out of the mask.
-  if (masks.stride[2] == 1 && offset >= skew && offset - skew + kCoverBytes <= extent) {
-    const unsigned word = unsigned(bits_of_bytes(mask + offset - skew) >> skew);
+  if (masks.stride[2] == 1 && offset >= misalignment &&
+      offset - misalignment + kCoverBytes <= extent) {
+    const unsigned word = unsigned(bits_of_bytes(mask + offset - misalignment) >> misalignment);
     return word & ~0u >> (MaskBits::kWordBits - count);
   }
   unsigned word = 0;

@@ -9,7 +9,7 @@ namespace pyops::cuda {
 
 inline void check(cudaError_t status) {
   if (status == cudaSuccess) return;
-  cudaGetLastError();  // Or the next launch would report it again.
+  cudaGetLastError();  // Clears the error, or the next launch would report it again.
   std::string message = std::string("pyops: CUDA error: ") + cudaGetErrorString(status);
   if (status == cudaErrorNoKernelImageForDevice) {
     message += ". Reinstall pyops with this GPU's architecture in TORCH_CUDA_ARCH_LIST";

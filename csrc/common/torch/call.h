@@ -19,9 +19,9 @@ using Shape = std::vector<int64_t>;
 
 // The longest side of a map, image or output. Float32 coordinates resolve half a pixel up to here.
 constexpr int64_t kMaxSide = 1 << 22;
-// The most pixels in a plane within which offsets are 32-bit.
+// The largest plane, in pixels. Offsets within a plane are 32-bit.
 constexpr int64_t kMaxPixels = 1 << 30;
-// The most boxes or masks in a call.
+// The largest number of boxes or masks in a call.
 constexpr int64_t kMaxItems = 1 << 30;
 
 // The dtypes that an argument may have.
@@ -71,9 +71,9 @@ class Call final : public Context {
   View boxes(const Tensor& tensor, const char* name, int columns) const;
 
   void require_positive(const char* name, double value) const;
-  void require_sides(const char* name, int64_t height, int64_t width, int64_t least) const;
+  void require_sides(const char* name, int64_t height, int64_t width, int64_t min_side) const;
   // The same, for a plane of at most kMaxPixels.
-  void require_plane(const char* name, int64_t height, int64_t width, int64_t least) const;
+  void require_plane(const char* name, int64_t height, int64_t width, int64_t min_side) const;
 
   // The enumerator that `value` names. `names` are in the enumeration's order.
   template <class Enum>
@@ -82,8 +82,8 @@ class Call final : public Context {
     return Enum(index_of(name, value, names));
   }
 
-  // The data of a tensor that forward made for backward. Kernels trust its shape, type and layout,
-  // which are checked, and none of its values.
+  // The data of a tensor that forward made for backward. Its shape, dtype and layout are checked
+  // here. Kernels must not trust its values.
   void* saved(const Tensor& tensor, const char* name, const Shape& shape, DType dtype) const;
 
   struct Output {

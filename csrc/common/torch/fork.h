@@ -1,5 +1,5 @@
-// Life in a forked process. OpenMP remembers the parent's threads there, although they are gone,
-// and a parallel region waits for them for ever.
+// Fork safety. In a forked child, OpenMP still lists the parent's threads, although they are gone.
+// A parallel region would wait for them for ever.
 #pragma once
 
 namespace pyops {

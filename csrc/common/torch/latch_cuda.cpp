@@ -65,7 +65,8 @@ LatchPair allocate_latch() {
   return pair;
 }
 
-// It is never held while waiting for a GPU, whose work may depend on another thread's next call.
+// Guards `latches`. Never wait for a GPU while holding it: the GPU's work may depend on another
+// thread's next call.
 std::mutex mutex;
 std::map<std::pair<int, std::string_view>, LatchPair> latches;
 
@@ -104,7 +105,7 @@ void raise_device_error(void* stream) {
   const RelaxedCapture relaxed;
   const cudaError_t status = cudaStreamQuery(static_cast<cudaStream_t>(stream));
   if (status != cudaErrorNotReady) return cuda::check(status);
-  cudaGetLastError();  // Or the next launch would report it.
+  cudaGetLastError();  // Clears the error, or the next launch would report it.
 }
 
 }  // namespace pyops::backend

@@ -14,27 +14,29 @@ PixelGrid::PixelGrid(Call& call, const char* name, Shape shape)
 Logits PixelGrid::logits(const Tensor& tensor, const char* name,
                          std::optional<bool> align_corners) {
   const DType dtype = call_.dtype(tensor, name);
-  Shape own = shape_of(tensor);
-  call_.require(own.size() >= 2, name, " must have shape [N, C, *spatial], got ", ShapeOf{tensor});
-  call_.require(own[1] >= 2 && own[1] <= kMaxClasses, name, " must have from 2 to ", kMaxClasses,
-                " classes in dimension 1, got ", ShapeOf{tensor},
-                own[1] == 1 ? ". For one channel, use a sigmoid" : "");
-  own.erase(own.begin() + 1);
-  resized_ = own != shape_;
+  Shape pixel_shape = shape_of(tensor);
+  call_.require(pixel_shape.size() >= 2, name, " must have shape [N, C, *spatial], got ",
+                ShapeOf{tensor});
+  call_.require(pixel_shape[1] >= 2 && pixel_shape[1] <= kMaxClasses, name, " must have from 2 to ",
+                kMaxClasses, " classes in dimension 1, got ", ShapeOf{tensor},
+                pixel_shape[1] == 1 ? ". For one channel, use a sigmoid" : "");
+  pixel_shape.erase(pixel_shape.begin() + 1);
+  resized_ = pixel_shape != shape_;
   if (resized_) {
-    const bool resizable = align_corners && own.size() == 3;
-    call_.require(resizable, name_, " must have shape ", ShapeOf{own}, " for ", name, " of shape ",
-                  ShapeOf{tensor}, ", got ", ShapeOf{shape_});
-    call_.require(shape_.size() == 3 && shape_[0] == own[0], name_, " must have shape [", own[0],
-                  ", H, W] for ", name, " of shape ", ShapeOf{tensor}, ", got ", ShapeOf{shape_});
-    call_.require_sides(name, own[1], own[2], 1);
+    const bool resizable = align_corners && pixel_shape.size() == 3;
+    call_.require(resizable, name_, " must have shape ", ShapeOf{pixel_shape}, " for ", name,
+                  " of shape ", ShapeOf{tensor}, ", got ", ShapeOf{shape_});
+    call_.require(shape_.size() == 3 && shape_[0] == pixel_shape[0], name_, " must have shape [",
+                  pixel_shape[0], ", H, W] for ", name, " of shape ", ShapeOf{tensor}, ", got ",
+                  ShapeOf{shape_});
+    call_.require_sides(name, pixel_shape[1], pixel_shape[2], 1);
     call_.require_sides(name_, shape_[1], shape_[2], 0);
   }
   const View values = flatten(tensor, dtype, 2);
   if (resized_) return {values, shape_[1], shape_[2], true, *align_corners, false};
   constexpr int64_t kFewPixels = 8;
   return {values, 1,     values.size[3],
-          false,  false, values.size[0] * values.size[3] <= kFewPixels * own[0]};
+          false,  false, values.size[0] * values.size[3] <= kFewPixels * pixel_shape[0]};
 }
 
 View PixelGrid::map(const Tensor& tensor, const char* name, Accept accept) {

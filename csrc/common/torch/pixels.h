@@ -10,13 +10,13 @@ namespace pyops {
 constexpr int64_t kMaxClasses = 1 << 20;
 constexpr int64_t kMaxBatchPixels = int64_t(1) << 40;
 
-// The pixels of one call, and the tensors that have a value, or one for each class, at each.
+// The pixel grid of one call. It checks tensors against the grid, and views them for the kernels.
 class PixelGrid {
  public:
   // `shape` is [N, *spatial], and `name` is the argument that it comes from.
   PixelGrid(Call& call, const char* name, Shape shape);
 
-  // Must come before the others. Without `align_corners`, the logits cannot be resized.
+  // Call this before the other methods. Without `align_corners`, the logits cannot be resized.
   Logits logits(const Tensor& tensor, const char* name, std::optional<bool> align_corners);
 
   // A tensor of the logits' shape.
