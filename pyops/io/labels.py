@@ -1,0 +1,96 @@
+"""Opening photos with their labels, in whichever format those are."""
+
+import dataclasses
+from pathlib import Path
+
+from pyops.io import coco, folders, instances, panoptic, voc, yolo
+from pyops.io.classes import Category, by_id
+from pyops.io.dataset import Dataset
+from pyops.io.images import Photo
+from pyops.io.keypoints import with_keypoint_counts
+from pyops.io.source import Source, paired_files, with_items, with_sizes
+from pyops.io.text import collector_paused, read_json
+
+
+def _with_listed_photos(dataset: Dataset, source: Source) -> Dataset:
+    dataset = with_items(dataset, source.items)
+    names = [image.file_name for image in dataset.images]
+    paths = folders.locate_photos(Path(source.images), names, dataset.path)
+    images = [
+        dataclasses.replace(image, photo=Photo(path))
+        for image, path in zip(dataset.images, paths, strict=True)
+    ]
+    return with_sizes(dataset.with_images(images), source.exif)
+
+
+def _yolo_folder(source: Source) -> Path:
+    """As YOLO's tools find it: the photos' path, with "labels" for its last "images"."""
+    parts = list(Path(source.images).parts)
+    if "*" in parts[-1]:
+        parts.pop()
+    if "images" in parts:
+        parts[len(parts) - 1 - parts[::-1].index("images")] = "labels"
+    return Path(*parts)
+
+
+def _read_yolo(files: Dataset, source: Source, description_file: Path | None) -> Dataset:
+    path, folder = source.names_file or description_file, folders.folder_of(files.path)
+    description = yolo.read_description(path) if path else yolo.find_description(folder)
+    files = with_sizes(with_items(files, source.items), source.exif)
+    return yolo.read_yolo(files, description, source.names())
+
+
+def _read_voc(files: Dataset, source: Source) -> Dataset:
+    """All files are read, so that the classes and corners do not depend on `items`."""
+    dataset = voc.read_voc(files)
+    if source.names_file:  # It may list classes that these photos do not have.
+        known = {category.name for category in dataset.categories.values()}
+        names = dict.fromkeys(own.name for own in source.names() if own.name not in known)
+        added = [Category(key, name) for key, name in enumerate(names, len(known) + 1)]
+        categories = by_id([*dataset.categories.values(), *added])
+        dataset = dataclasses.replace(dataset, categories=categories)
+    return with_sizes(with_items(dataset, source.items), source.exif)
+
+
+def open_labels(source: Source, *, keypoints: bool = False) -> Dataset:
+    """Each image has its photo and size. Annotations are not checked yet, and maps not read."""
+    path = Path(source.labels)
+    with collector_paused():
+        if source.is_coco:
+            dataset = coco.parse_coco(read_json(path), path, keypoints=keypoints)
+            return _with_listed_photos(dataset, source)
+        is_yaml = path.suffix.lower() in (".yaml", ".yml")
+        files = paired_files(source, _yolo_folder(source) if is_yaml else path)
+        if files.format == "YOLO":
+            return _read_yolo(files, source, path if is_yaml else None)
+        if files.format == "Pascal VOC":
+            return _read_voc(files, source)
+        return with_sizes(with_items(files, source.items), source.exif)
+
+
+def open_objects(source: Source, *, keypoints: bool = False) -> Dataset:
+    """`open_labels`, with maps taken to number each photo's objects."""
+    dataset = open_labels(source, keypoints=keypoints)
+    if dataset.format == "label maps":
+        dataset = instances.read_instances(dataset, source)
+    elif source.ignore_label or source.mask_threshold is not None:
+        raise ValueError(
+            f"{dataset.path} is in {dataset.format}'s format, and --ignore-label and "
+            "--mask-threshold are for maps. Choose its classes with --class-names"
+        )
+    return with_keypoint_counts(dataset) if keypoints else dataset
+
+
+def open_maps(source: Source) -> Dataset:
+    """`open_labels`, where only maps will do."""
+    if source.is_coco or (dataset := open_labels(source)).format != "label maps":
+        raise ValueError(f"the labels must be a folder of maps, got {source.labels}")
+    return dataset
+
+
+def open_panoptic(source: Source) -> Dataset:
+    if not source.is_coco:
+        raise ValueError(f"the labels must be a COCO panoptic .json file, got {source.labels}")
+    path = Path(source.labels)
+    with collector_paused():
+        return _with_listed_photos(panoptic.parse_panoptic(read_json(path), path), source)

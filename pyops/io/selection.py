@@ -1,0 +1,184 @@
+"""The objects of a dataset that a model learns or is scored on, and the summary of them."""
+
+import collections
+import dataclasses
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+import msgspec
+
+from pyops.io import checks
+from pyops.io.classes import Category, ClassTable, Id, first_few
+from pyops.io.dataset import Annotation, Dataset, Field, Image
+from pyops.io.instances import UNNAMED
+from pyops.io.names import ClassName
+from pyops.io.source import Crowds
+from pyops.io.summary import ClassCount, LeftOut, Summary, counted
+
+
+@dataclass(frozen=True)
+class Selection:
+    #: Checked, and with one category for each class that it shares with the table.
+    dataset: Dataset
+    #: Each category's place in the table.
+    places: dict[Id, int]
+    summary: Summary
+
+
+def named_categories(dataset: Dataset, names: Sequence[ClassName]) -> list[Category]:
+    """Those that are in `names`, or all if there are no names."""
+    categories = list(dataset.categories.values())
+    if not names or dataset.format == "instance maps":
+        return categories
+    table = ClassTable([Category(f"name {n}", own.name) for n, own in enumerate(names)])
+    places = table.match(dataclasses.replace(own, name=own.label) for own in categories)
+    return [category for category in categories if category.id in places]
+
+
+def classes_to_learn(dataset: Dataset, names: Sequence[ClassName]) -> list[Category]:
+    """`named_categories`, which must have every name but that of the background."""
+    categories = named_categories(dataset, names)
+    table = ClassTable([dataclasses.replace(own, name=own.label) for own in categories])
+    for own in names:
+        is_background = own.name.strip("_").lower() == "background"
+        if not is_background and not table.match([Category("", own.name)]):
+            known = first_few(category.label for category in dataset.categories.values())
+            raise ValueError(f"{dataset.path} has no category named {own.name!r}. It has {known}")
+    return categories
+
+
+def _is_crowd(annotation: Annotation) -> bool:
+    return annotation.iscrowd in (1, "1", "true", "True")
+
+
+def with_crowds_settled(dataset: Dataset, crowds: Crowds | None) -> Dataset:
+    """Some tools set iscrowd on every mask that they store as RLE. Real crowds are rare."""
+    if crowds == "objects":
+        images = [
+            dataclasses.replace(
+                image,
+                annotations=[msgspec.structs.replace(a, iscrowd=False) for a in image.annotations],
+            )
+            for image in dataset.images
+        ]
+        return dataset.with_images(images)
+    if crowds is None:
+        totals = collections.Counter(own.category_id for own in dataset.annotations())
+        masks: dict[Id, list[tuple[Image, Annotation]]] = {}
+        for image in dataset.images:
+            for own in image.annotations:
+                if _is_crowd(own) and isinstance(own.segmentation, dict):
+                    masks.setdefault(own.category_id, []).append((image, own))
+        for key, placed in masks.items():
+            is_from_cvat = (
+                isinstance(given := placed[0][1].attributes, dict) and "occluded" in given
+            )
+            if is_from_cvat or 2 * len(placed) > totals[key]:
+                raise ValueError(
+                    f"{dataset.locate(*placed[0])}: it has iscrowd, like {len(placed)} of the "
+                    f"{totals[key]} annotations of {dataset.categories[key].label!r}, and crowds "
+                    "are neither learnt nor scored. CVAT marks all brush masks so. Give --crowds "
+                    "objects if each is one object, or --crowds ignore if they are crowds"
+                )
+    return dataset
+
+
+def _match(table: ClassTable, categories: list[Category]) -> dict[Id, int]:
+    """The one class of maps that number instances may have no name, on either side."""
+    is_one_to_one = len(table.classes) == len(categories) == 1
+    if is_one_to_one and UNNAMED in (table.classes[0].name, categories[0].name):
+        return {categories[0].id: 0}
+    return table.match(categories)
+
+
+def _why_left_out(annotation: Annotation, dataset: Dataset) -> str | None:
+    if annotation.iscrowd:
+        return "marked as difficult" if dataset.format == "Pascal VOC" else "marked as crowds"
+    if annotation.keypoints is not None and not annotation.count_keypoints():
+        return "no labelled keypoint"
+    return None
+
+
+def _is_off_photo(annotation: Annotation, image: Image) -> bool:
+    if not (annotation.bbox and image.size):
+        return False
+    (x, y, width, height), (rows, columns) = annotation.bbox, image.size
+    return min(x + width, columns) <= max(x, 0) or min(y + height, rows) <= max(y, 0)
+
+
+def summarise(
+    dataset: Dataset, table: ClassTable | None = None, places: dict[Id, int] | None = None
+) -> Summary:
+    """Of a checked dataset: by the classes of `table`, or else by its own."""
+    if table is None or places is None:
+        table = ClassTable(list(dataset.categories.values()))
+        places = {key: place for place, key in enumerate(dataset.categories)}
+    objects, photos = collections.Counter[int](), collections.Counter[int]()
+    reasons, off_photo = collections.Counter[tuple[Id, str]](), []
+    for image in dataset.images:
+        used = []
+        for annotation in image.annotations:
+            if reason := _why_left_out(annotation, dataset):
+                reasons[annotation.category_id, reason] += 1
+                continue
+            used.append(places[annotation.category_id])
+            if _is_off_photo(annotation, image):
+                off_photo.append((image, annotation))
+        objects.update(used)
+        photos.update(set(used))
+    unit = "segments" if dataset.format == "COCO panoptic" else "objects"
+    has_ids = dataset.format not in ("Pascal VOC", "instance maps")
+    stored = {place: str(key) if has_ids else "-" for key, place in places.items()}
+    classes = [
+        ClassCount(own.label, stored.get(place, ""), objects[place], photos[place])
+        for place, own in enumerate(table.classes)
+        if own.name != ""
+    ]
+    left_out = [
+        LeftOut(dataset.categories[key].label, count, unit, reason)
+        for (key, reason), count in reasons.items()
+    ]
+    notes = list(dataset.notes)
+    if off_photo:
+        notes.append(
+            f"The boxes of {counted(len(off_photo), unit)} have no area on their photos, so they "
+            f"cannot be learnt or found. The first is {dataset.locate(*off_photo[0])}"
+        )
+    left_out = [*dataset.left_out, *left_out]
+    path, count = str(dataset.path), len(dataset.images)
+    return Summary(path, dataset.format, count, unit, classes, left_out, notes)
+
+
+def select(
+    dataset: Dataset,
+    table: ClassTable,
+    fields: Collection[Field],
+    *,
+    names: Sequence[ClassName] = (),
+    crowds: Crowds | None = "ignore",
+    fill_boxes: bool = False,
+) -> Selection:
+    """The objects of the table's classes, and of `names` if given. Only those are checked."""
+    chosen = named_categories(dataset, names)
+    places = _match(table, chosen)
+    if not places:
+        hint = ". Name its class with --class-names" if dataset.format == "instance maps" else ""
+        raise ValueError(
+            f"{dataset.path} has none of the model's categories, "
+            f"{first_few(own.label for own in table.classes if own.name != '')}. It has "
+            f"{first_few(own.label for own in chosen)}{hint}"
+        )
+    left_out, chosen_ids = list(dataset.left_out), {category.id for category in chosen}
+    for key, count in collections.Counter(own.category_id for own in dataset.annotations()).items():
+        if key not in places:
+            reason = "the model has no such class" if key in chosen_ids else "not in --class-names"
+            left_out.append(LeftOut(dataset.categories[key].label, count, "objects", reason))
+
+    first: dict[int, Category] = {}  # Categories of one class, such as "Car" and "car", are merged.
+    merged = {
+        key: first.setdefault(place, dataset.categories[key]) for key, place in places.items()
+    }
+    dataset = dataclasses.replace(dataset.relabelled(merged), left_out=left_out)
+    dataset = checks.checked(with_crowds_settled(dataset, crowds), fields, fill_boxes=fill_boxes)
+    places = {category.id: place for place, category in first.items()}
+    return Selection(dataset, places, summarise(dataset, table, places))
