@@ -3,8 +3,7 @@ cmake_minimum_required(VERSION 3.25)
 project(pyops LANGUAGES CXX)
 
 set(PYOPS_CUDA ON CACHE STRING "Build the CUDA library: ON if nvcc is found, OFF, or REQUIRED")
-set(PYOPS_BUILD_ISA "" CACHE STRING "Build the CPU library for this instruction set alone")
-set(PYOPS_TESTING_ISA "" CACHE STRING "Build only the test libraries, for this instruction set")
+set(PYOPS_BUILD_ISA "" CACHE STRING "Build one CPU library: an instruction set, or native")
 set(PYOPS_CUDA_ARCH_LIST "" CACHE STRING "As TORCH_CUDA_ARCH_LIST, such as '8.0 9.0+PTX'")
 
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
@@ -40,10 +39,11 @@ target_link_libraries(torch INTERFACE torch_cpu)
 file(GLOB OP_SOURCES CONFIGURE_DEPENDS csrc/*/op.cpp)
 file(GLOB CPU_SOURCES CONFIGURE_DEPENDS csrc/*/cpu*.cpp)
 file(GLOB CUDA_SOURCES CONFIGURE_DEPENDS csrc/*/cuda*.cu)
-set(CPU_BACKEND_SOURCES csrc/common/torch/backend_cpu.cpp csrc/common/torch/workers_cpu.cpp)
+set(TORCH_SOURCES ${PROJECT_SOURCE_DIR}/csrc/common/torch)
+set(CPU_BACKEND_SOURCES ${TORCH_SOURCES}/backend_cpu.cpp ${TORCH_SOURCES}/workers_cpu.cpp)
 
 add_library(ops OBJECT ${OP_SOURCES}
-  csrc/common/torch/call.cpp csrc/common/torch/fork.cpp csrc/common/torch/pixels.cpp)
+  ${TORCH_SOURCES}/call.cpp ${TORCH_SOURCES}/fork.cpp ${TORCH_SOURCES}/pixels.cpp)
 find_package(Threads REQUIRED)
 target_link_libraries(ops PUBLIC torch Threads::Threads ${CMAKE_DL_LIBS})
 
@@ -57,9 +57,25 @@ endfunction()
 set(FLAGS_avx2 -mavx2 -mfma -mf16c)
 set(FLAGS_avx512 ${FLAGS_avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
 
-if(PYOPS_TESTING_ISA)
-  include(tests/emulator/libraries.cmake)
-  return()
+set(INSTRUCTION_SETS baseline)
+set(NATIVE_INSTRUCTION_SET baseline)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  list(APPEND INSTRUCTION_SETS avx2 avx512)
+  execute_process(COMMAND ${CMAKE_CXX_COMPILER} -march=native -dM -E -x c++ /dev/null
+                  OUTPUT_VARIABLE native_macros)
+  if(native_macros MATCHES "__AVX512VL__")  # No processor has it without the three others.
+    set(NATIVE_INSTRUCTION_SET avx512)
+  elseif(native_macros MATCHES "__AVX2__")
+    set(NATIVE_INSTRUCTION_SET avx2)
+  endif()
+endif()
+if(PYOPS_BUILD_ISA STREQUAL "native")
+  set(INSTRUCTION_SETS ${NATIVE_INSTRUCTION_SET})
+elseif(PYOPS_BUILD_ISA IN_LIST INSTRUCTION_SETS)
+  set(INSTRUCTION_SETS ${PYOPS_BUILD_ISA})
+elseif(PYOPS_BUILD_ISA)
+  message(FATAL_ERROR
+          "PYOPS_BUILD_ISA must be native or one of ${INSTRUCTION_SETS}, got ${PYOPS_BUILD_ISA}")
 endif()
 
 # One whole library per instruction set. In a shared one the linker could give the baseline code an
@@ -67,15 +83,6 @@ endif()
 add_library(backend_cpu OBJECT ${CPU_BACKEND_SOURCES})
 target_link_libraries(backend_cpu PUBLIC torch)
 target_compile_definitions(backend_cpu PRIVATE PYOPS_NAMESPACE="pyops")
-set(INSTRUCTION_SETS baseline)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  list(APPEND INSTRUCTION_SETS avx2 avx512)
-endif()
-if(PYOPS_BUILD_ISA IN_LIST INSTRUCTION_SETS)
-  set(INSTRUCTION_SETS ${PYOPS_BUILD_ISA})
-elseif(PYOPS_BUILD_ISA)
-  message(FATAL_ERROR "PYOPS_BUILD_ISA must be one of ${INSTRUCTION_SETS}, got ${PYOPS_BUILD_ISA}")
-endif()
 foreach(instruction_set ${INSTRUCTION_SETS})
   add_op_library(pyops_${instruction_set} ${CPU_SOURCES})
   target_link_libraries(pyops_${instruction_set} PRIVATE backend_cpu)
@@ -94,3 +101,7 @@ target_compile_definitions(_native PRIVATE
   PYOPS_CUDA_VERSION="${BUILT_CUDA_VERSION}"
   PYOPS_CUDA_ARCHITECTURES="${BUILT_CUDA_ARCHITECTURES}")
 install(TARGETS _native DESTINATION .)
+
+if(EXISTS ${PROJECT_SOURCE_DIR}/tests/emulator/CMakeLists.txt)  # The sdist has no tests.
+  add_subdirectory(tests/emulator EXCLUDE_FROM_ALL)
+endif()

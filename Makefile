@@ -3,7 +3,8 @@
 PYTHON ?= .venv/bin/python
 RESULTS ?= results
 CALLS ?= 100000
-# A development build is for this machine's GPUs alone, or for an H100 where there is none.
+# A development build is for this machine's processor and GPUs alone, or an H100 if it has none.
+export PYOPS_BUILD_ISA ?= native
 export TORCH_CUDA_ARCH_LIST ?= $(or $(shell nvidia-smi --query-gpu=compute_cap \
 	--format=csv,noheader 2>/dev/null | grep -E '^[0-9.]+$$' | sort -u),9.0)
 
@@ -11,7 +12,12 @@ TOOLS = $(shell $(PYTHON) -c "import sysconfig; print(sysconfig.get_path('script
 CXX_SOURCES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 ENVIRONMENT = $(if $(filter .venv/%,$(PYTHON)),.venv/installed)
 
-.PHONY: install test fuzz bench tables wheel wheel-check lint format gpu-check
+# Two processes share the cores, so idle threads must not spin.
+TWO_WORKERS = -n 2 --dist worksteal -p no:benchmark
+PASSIVE = OMP_WAIT_POLICY=passive
+
+.PHONY: install test test-instruction-sets test-sanitizers fuzz
+.PHONY: bench tables wheel wheel-check lint format gpu-check
 
 install: $(ENVIRONMENT)
 	$(PYTHON) setup.py --quiet build_ext --inplace
@@ -20,23 +26,29 @@ install: $(ENVIRONMENT)
 .venv/installed: pyproject.toml
 	python3 -m venv .venv
 	$(PYTHON) -m pip install --quiet "pip>=25.1"
-	$(PYTHON) -m pip install --quiet --group dev
-	$(PYTHON) -m pip install --quiet --no-build-isolation --editable ".[test]"
+	$(PYTHON) -m pip install --quiet --no-compile --group dev
+	$(PYTHON) -m pip install --quiet --no-compile --no-build-isolation --editable ".[test]"
 	$(PYTHON) -m pip install --quiet --no-deps mmpose==1.3.2  # Only its decoders, as oracles.
 	touch $@
 
-# Two processes share the cores, so idle threads must not spin.
 test: install
-	OMP_WAIT_POLICY=passive $(PYTHON) -m pytest -n 2 --dist worksteal -p no:benchmark $(ARGS)
+	$(PASSIVE) $(PYTHON) -m pytest $(TWO_WORKERS) $(ARGS)
+
+test-instruction-sets:
+	$(MAKE) install PYOPS_BUILD_ISA=
+	$(PASSIVE) $(PYTHON) -m tests.instruction_sets $(TWO_WORKERS) tests/ops tests/fuzz $(ARGS)
+
+test-sanitizers: install
+	$(PYTHON) -m tests.sanitizers $(TWO_WORKERS) tests/ops tests/fuzz $(ARGS)
 
 fuzz: install
-	PYOPS_FUZZ=$(CALLS) $(PYTHON) -m tests.sanitizers -n 2 -p no:benchmark tests/fuzz $(ARGS)
+	PYOPS_FUZZ=$(CALLS) $(PYTHON) -m tests.sanitizers $(TWO_WORKERS) tests/fuzz $(ARGS)
 
 # The wheel is built from the sdist, which shows that the sdist is whole.
 wheel: $(ENVIRONMENT)
 	rm -rf dist
-	TORCH_CUDA_ARCH_LIST="7.5 8.0 9.0 10.0 12.0+PTX" PYOPS_CUDA=REQUIRED PATH="$$PATH:$(TOOLS)" \
-		$(PYTHON) -m build --no-isolation
+	TORCH_CUDA_ARCH_LIST="7.5 8.0 9.0 10.0 12.0+PTX" PYOPS_CUDA=REQUIRED PYOPS_BUILD_ISA= \
+		PATH="$$PATH:$(TOOLS)" $(PYTHON) -m build --no-isolation
 
 wheel-check:
 	python3 tools/wheel_check.py $(PYTHONS)

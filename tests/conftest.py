@@ -37,7 +37,6 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_collection_modifyitems(config, items):
-    items.sort(key=lambda item: item.path.name != "test_variants.py")  # The longest go first.
     if chosen := config.getoption("backend"):
         items[:] = [
             item
@@ -50,9 +49,9 @@ def pytest_terminal_summary(terminalreporter):
     skips = [(skip.nodeid, skip.longrepr[2]) for skip in terminalreporter.stats.get("skipped", [])]
     unreached = [(test, reason) for test, reason in skips if NO_NETWORK in reason]
     if unreached:
-        terminalreporter.section("NOT RUN, because the network is missing", yellow=True, bold=True)
+        terminalreporter.section("skipped for want of a network", yellow=True, bold=True)
         for test, reason in unreached:
-            terminalreporter.line(f"{test}: {reason.partition(NO_NETWORK)[2].strip()}")
+            terminalreporter.line(f"NOT RUN: {test}: {reason.partition(NO_NETWORK)[2].strip()}")
 
 
 @pytest.fixture

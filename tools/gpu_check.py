@@ -92,7 +92,7 @@ def _workers(count: int) -> list[str]:
     return [f"-n{count}", "--dist=worksteal", "-p", "tests.fresh_workers"]
 
 
-def plan(results: Path, has_gpu: bool, cores: int, instruction_set: str) -> list[Stage]:
+def plan(results: Path, has_gpu: bool, cores: int) -> list[Stage]:
     python = [sys.executable]
     backend = "cuda" if has_gpu else "cpu"
     tests = [*python, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
@@ -123,7 +123,7 @@ def plan(results: Path, has_gpu: bool, cores: int, instruction_set: str) -> list
         *sanitized,
     ]
     return [
-        Stage([Step("build", build, {"PYOPS_BUILD_ISA": instruction_set})]),
+        Stage([Step("build", build, {"PYOPS_BUILD_ISA": "native"})]),
         Stage([Step("info", [*python, "-m", "pyops", "info"])], reserve=0.04),
         Stage(testing, reserve=0.3),
         Stage([Step("benchmark", [*bench, "--seconds=0.3"])], reserve=0.3),
@@ -165,9 +165,7 @@ def main(folder: str, limit: str | None = None) -> None:
     results = Path(folder).resolve()
     results.mkdir(parents=True, exist_ok=True)
     has_gpu, cores = torch.cuda.is_available(), len(os.sched_getaffinity(0))
-    # The CPU kernels are only the oracle here, and each of their libraries takes long to build.
-    best = torch.backends.cpu.get_cpu_capability().lower()
-    stages = plan(results, has_gpu, cores, best if best in ("avx512", "avx2") else "baseline")
+    stages = plan(results, has_gpu, cores)
     seconds = (float(limit) if limit else time_limit(cores)) - (time.monotonic() - start)
     sys.exit(0 if check(stages, results, has_gpu, seconds) else 1)
 

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from pyops.nn._strides import infer_scales
 from pyops.ops._arguments import Boxes, Size, pair
+from pyops.ops._tracing import fx_leaf
 from pyops.ops.roi_align import multiscale_roi_align
 
 # Torchvision's detectors accept only subclasses of its own pooler.
@@ -13,6 +14,31 @@ if TYPE_CHECKING or find_spec("torchvision") is None:
     _Base = nn.Module
 else:
     from torchvision.ops import MultiScaleRoIAlign as _Base
+
+
+@fx_leaf
+def _pool(
+    maps: Mapping[str, Tensor],
+    featmap_names: Sequence[str],
+    boxes: Boxes,
+    image_shapes: Sequence[Sequence[int]],
+    size_divisible: int | None,
+    spatial_scales: Sequence[float] | None,
+    **options: Any,
+) -> Tensor:
+    features = [level for name, level in maps.items() if name in featmap_names]
+    if not features:
+        raise ValueError(
+            f"MultiScaleRoIAlign: x must have a map named in {featmap_names}, got {list(maps)}"
+        )
+    # Under autocast a pyramid's levels can differ in type. The result has the first one's.
+    dtype = features[0].dtype
+    return multiscale_roi_align(
+        [level if level.dtype == dtype else level.to(dtype) for level in features],
+        boxes,
+        spatial_scales=spatial_scales or infer_scales(features, image_shapes, size_divisible),
+        **options,
+    )
 
 
 def pool_named_levels(
@@ -26,21 +52,16 @@ def pool_named_levels(
     aligned: bool = False,
 ) -> Tensor:
     """The forward pass of `pooler`, which is pyops' MultiScaleRoIAlign or torchvision's."""
-    features = [level for name, level in maps.items() if name in pooler.featmap_names]
-    if not features:
-        raise ValueError(
-            f"MultiScaleRoIAlign: x must have a map named in {pooler.featmap_names}, "
-            f"got {list(maps)}"
-        )
-    # Under autocast a pyramid's levels can differ in type. The result has the first one's.
-    dtype = features[0].dtype
-    return multiscale_roi_align(
-        [level if level.dtype == dtype else level.to(dtype) for level in features],
+    return _pool(
+        maps,
+        pooler.featmap_names,
         boxes,
-        pooler.output_size,
-        spatial_scales or infer_scales(features, image_shapes, size_divisible),
-        pooler.sampling_ratio,
-        aligned,
+        image_shapes,
+        size_divisible,
+        spatial_scales,
+        output_size=pooler.output_size,
+        sampling_ratio=pooler.sampling_ratio,
+        aligned=aligned,
         canonical_scale=pooler.canonical_scale,
         canonical_level=pooler.canonical_level,
     )
@@ -50,8 +71,8 @@ class MultiScaleRoIAlign(_Base):
     """`pyops.multiscale_roi_align` as a module, in place of torchvision's.
 
     Each level's scale is worked out on every call from its size and the images' sizes, and is a
-    power of two. Where the sizes leave it in doubt, the call raises. The
-    arguments beyond torchvision's are:
+    power of two. Where the sizes leave it in doubt, the call raises. The arguments beyond
+    torchvision's are:
 
     Args:
         aligned: as for `pyops.roi_align`.

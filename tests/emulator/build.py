@@ -1,4 +1,4 @@
-"""Builds the test-only targets of libraries.cmake on demand."""
+"""Builds the test-only targets of CMakeLists.txt on demand."""
 
 import fcntl
 import functools
@@ -6,8 +6,6 @@ import os
 import subprocess
 import sys
 from pathlib import Path
-
-from pyops._libraries import INSTRUCTION_SET
 
 ROOT = Path(__file__).parents[2]
 
@@ -23,19 +21,14 @@ def _cmake(*arguments):
 def build(*targets):
     """Brings `targets` up to date, and returns the folder that they are in.
 
-    Test processes take turns in a folder. The slow, sanitized libraries have their own.
+    They are built where `make install` builds, to share its objects. Test processes take turns.
     """
-    kind = "sanitized" if targets[0].endswith("_sanitized") else "testing"
-    folder = ROOT / "build" / f"{kind}-{sys.implementation.cache_tag}"
+    folder = ROOT / "build" / sys.implementation.cache_tag
     folder.mkdir(parents=True, exist_ok=True)
     with (folder / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        _cmake(
-            f"-S{ROOT}",
-            f"-B{folder}",
-            "-GNinja",
-            f"-DPython_EXECUTABLE={sys.executable}",
-            f"-DPYOPS_TESTING_ISA={INSTRUCTION_SET}",
-        )
+        if not (folder / "build.ninja").exists():
+            python = f"-DPython_EXECUTABLE={sys.executable}"
+            _cmake(f"-S{ROOT}", f"-B{folder}", "-GNinja", python, "-DPYOPS_CUDA=OFF")
         _cmake("--build", folder, "--target", *targets)
-    return folder
+    return folder / "tests" / "emulator"

@@ -144,3 +144,12 @@ def test_mmcvs_constructor_as_mmdetection_calls_it():
     assert_matches(layer(input, boxes), torchvision.ops.roi_align(input, boxes, 7, 0.25, 0, True))
     with pytest.raises(ValueError, match="pool_mode must be 'avg', got 'max'"):
         pyops.nn.MMCVRoIAlign(7, pool_mode="max")
+
+
+def test_symbolic_trace_of_the_pyramid_pooler():
+    pooler = pyops.nn.MultiScaleRoIAlign(["0", "1"], 3, 2)
+    graph = torch.fx.symbolic_trace(pooler)
+    for side in 64, 256:
+        maps = {str(i): torch.rand(1, 2, side // s, side // s) for i, s in enumerate((8, 16))}
+        arguments = maps, [torch.tensor([[2.0, 3, side - 1, side - 9]])], [(side, side)]
+        assert torch.equal(graph(*arguments), pooler(*arguments))

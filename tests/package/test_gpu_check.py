@@ -61,7 +61,7 @@ def seconds_given(folder, monkeypatch, cores, needed):
     with monkeypatch.context() as patch:
         patch.setattr(gpu_check, "run", run)
         patch.setattr(time, "monotonic", lambda: now)
-        check(plan(folder, True, cores, "avx2"), folder, True, time_limit(cores))
+        check(plan(folder, True, cores), folder, True, time_limit(cores))
     return given, now
 
 
@@ -87,9 +87,9 @@ def test_two_cores_get_time_for_a_slow_build(tmp_path, monkeypatch):
 @pytest.mark.parametrize("has_xdist", [True, False])
 def test_xdist_is_used_only_where_it_is_installed(tmp_path, monkeypatch, has_xdist):
     monkeypatch.setattr(gpu_check, "find_spec", lambda name: has_xdist or None)
-    steps = {step.name: step for stage in plan(tmp_path, True, 16, "avx2") for step in stage.steps}
+    steps = {step.name: step for stage in plan(tmp_path, True, 16) for step in stage.steps}
     assert ("-n4" in steps["op tests"].command) == has_xdist
-    assert steps["build"].environment == {"PYOPS_BUILD_ISA": "avx2"}
+    assert steps["build"].environment == {"PYOPS_BUILD_ISA": "native"}
 
 
 def test_a_broken_gpu_fails_only_the_test_that_broke_it(tmp_path):
