@@ -56,10 +56,13 @@ def _first_stride(
         by_height = map_height > map_width
     else:
         by_height = height * map_width > width * map_height
-    image, cells = (height, map_height) if by_height else (width, map_width)
+    axes = (height, map_height), (width, map_width)
+    (image, cells), other_axis = axes if by_height else axes[::-1]
     if size_divisible is not None or cells == 0:
         return _nearest_stride(image, cells)
     strides = _possible_strides(image, cells)
+    if len(strides) > 1:
+        strides = [stride for stride in strides if stride in _possible_strides(*other_axis)]
     if len(strides) != 1:
         raise ValueError(
             f"MultiScaleRoIAlign: cannot tell the scale of a {map_height} x {map_width} map from "
@@ -67,6 +70,15 @@ def _first_stride(
             "multiple to which batches are padded (1 if they are not)"
         )
     return strides[0]
+
+
+def _step(finer: Sequence[int], coarser: Sequence[int]) -> float:
+    """The ratio of two maps' strides. Small maps fit several, and then the usual one is taken."""
+    axes = list(zip(finer, coarser, strict=True))
+    for step in 2, 1, 4, 8:
+        if all(abs(step * after - before) < step for before, after in axes):
+            return step
+    return _nearest_stride(max(finer), max(coarser))
 
 
 def infer_scales(
@@ -77,9 +89,6 @@ def infer_scales(
         raise ValueError("MultiScaleRoIAlign: image_shapes must have one size per image, got none")
     largest = [max([shape[dim] for shape in image_shapes]) for dim in (-2, -1)]
     strides = [_first_stride(features[0].shape[-2:], largest, size_divisible)]
-    sides = [max(level.shape[-2], level.shape[-1]) for level in features]
-    for before, side in pairwise(sides):
-        # Rounding hides the ratio of small maps: one cell follows three, two or one.
-        is_half = abs(2 * side - before) <= 1
-        strides.append(strides[-1] * (2 if is_half else _nearest_stride(before, side)))
+    for finer, coarser in pairwise(features):
+        strides.append(strides[-1] * _step(finer.shape[-2:], coarser.shape[-2:]))
     return [1 / stride for stride in strides]
