@@ -92,3 +92,22 @@ def infer_scales(
     for finer, coarser in pairwise(features):
         strides.append(strides[-1] * _step(finer.shape[-2:], coarser.shape[-2:]))
     return [1 / stride for stride in strides]
+
+
+def regular_scales(
+    features: Sequence[Tensor], image_shapes: Sequence[Sequence[int]], size_divisible: int | None
+) -> list[float] | None:
+    """The scales, if the maps have just the sizes that a run of powers of two would give them."""
+    if not features or not image_shapes:
+        return None
+    largest = [max([shape[dim] for shape in image_shapes]) for dim in (-2, -1)]
+    for multiple in [size_divisible] if size_divisible else [1, _USUAL_PADDING]:
+        height, width = [_round_up(side, multiple) for side in largest]
+        stride = _nearest_stride(height + width, features[0].shape[-2] + features[0].shape[-1])
+        scales = [1 / (stride * 2**level) for level in range(len(features))]
+        if all(
+            abs(level.shape[-2] - height * scale) < 1 and abs(level.shape[-1] - width * scale) < 1
+            for level, scale in zip(features, scales, strict=True)
+        ):
+            return scales
+    return None

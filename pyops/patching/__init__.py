@@ -1,13 +1,14 @@
 """Swapping pyops' ops into one model instance, and back."""
 
-from importlib import import_module
+import functools
 from typing import Any, Literal, get_args
 
 import torch
-from torch import nn
 
 from pyops import _libraries
-from pyops.patching import swap
+from pyops.patching import libraries, swap
+from pyops.patching.declaration import Place
+from pyops.patching.parts import Part, find_parts
 from pyops.patching.report import Entry, Report
 
 __all__ = ["Entry", "Report", "patch", "unpatch"]
@@ -15,26 +16,16 @@ __all__ = ["Entry", "Report", "patch", "unpatch"]
 Masks = Literal["float", "bool", "rle"]
 Logits = Literal["full", "low_res", "low_res_always"]
 
-# Each has an adapter of its name in this package, which is imported once a model is found to hold
-# one of that library's classes.
-_LIBRARIES = ("torchvision", "transformers", "detectron2")
 
-
-def _libraries_of(part: Any) -> set[str]:
-    return {base.__module__.partition(".")[0] for base in type(part).__mro__}
-
-
-def _parts(function: str, model: Any) -> list[tuple[str, Any]]:
-    if isinstance(model, nn.Module):
-        return [(path or "(model)", module) for path, module in model.named_modules()]
-    if "transformers" in _libraries_of(model):
-        # A processor that also prepares prompts or text holds an image processor, and calls it.
-        inner = getattr(model, "image_processor", None)
-        return [("(processor)", model), *([] if inner is None else [("image_processor", inner)])]
-    raise TypeError(
-        f"{function}: model must be a torch.nn.Module or a transformers image processor, "
-        f"got {type(model).__name__}"
-    )
+def _untested_releases(parts: list[Part]) -> list[str]:
+    kinds = {type(part.value) for part in parts}
+    used = {library for kind in kinds for library in libraries.libraries_of(kind)}
+    return [
+        f"The swaps were tested with {name} {known.oldest} to {known.newest}, and this is "
+        f"{libraries.release(name)}."
+        for name, known in libraries.LIBRARIES.items()
+        if name in used and not libraries.is_tested(name)
+    ]
 
 
 def patch(model: Any, *, masks: Masks = "float", logits: Logits = "full") -> Report:
@@ -45,7 +36,7 @@ def patch(model: Any, *, masks: Masks = "float", logits: Logits = "full") -> Rep
     model uses its library's own ops whenever it is on a GPU.
 
     Args:
-        model: a module, one of transformers' image processors, or a processor that holds one.
+        model: a module or an image processor, or what holds them, such as a pipeline or a trainer.
         masks: "bool" makes torchvision's Mask R-CNN return `masks > 0.5` without ever holding the
             floats, and "rle" a list of their COCO RLE without any full-size mask.
         logits: "low_res" makes torchvision's segmenters, in training mode, return logits at the
@@ -58,28 +49,41 @@ def patch(model: Any, *, masks: Masks = "float", logits: Logits = "full") -> Rep
     for name, value, kind in ("masks", masks, Masks), ("logits", logits, Logits):
         if value not in get_args(kind):
             raise ValueError(f"patch: {name} must be one of {get_args(kind)}, got {value!r}")
-    parts = _parts("patch", model)
-    unpatch(model)
+    parts = find_parts("patch", model)
+    for part in parts:
+        swap.undo(part.value)
 
+    options = {"masks": masks, "logits": logits}
+    idle = {name: value for name, value in options.items() if value != swap.DEFAULTS[name]}
+    swaps_for = functools.cache(libraries.swaps_for)
     entries = []
-    for path, part in parts:
-        place = swap.Place(part, model, {"masks": masks, "logits": logits})
-        for library in sorted(_libraries_of(part).intersection(_LIBRARIES)):
-            for candidate in import_module(f"{__name__}.{library}").SWAPS:
-                if candidate.owner(type(part)) and candidate.is_used(place):
-                    entries.append(Entry(path, candidate.what, swap.apply(candidate, place)))
+    for part in parts:
+        place = Place(part.value, part.holders, options)
+        kind: Any = type(part.value)
+        swaps = [candidate for candidate in swaps_for(kind) if candidate.is_used(place)]
+        for candidate, reason in zip(swaps, swap.apply(swaps, place), strict=True):
+            entries.append(Entry(part.path, candidate.what, reason))
+            if candidate.option and reason is None:
+                idle.pop(candidate.option, None)
+
+    notes = [f"{name}={value!r} has no effect on this model." for name, value in idle.items()]
+    notes += _untested_releases(parts)
+    if not entries:
+        notes.append("It knows these families:")
+        notes += [
+            f"  {name}: {'; '.join(known.families)}" for name, known in libraries.LIBRARIES.items()
+        ]
     # Unlike `is_available`, counting leaves CUDA usable in a later fork.
     has_unusable_gpu = _libraries.CUDA_PROBLEM is not None and torch.cuda.device_count() > 0
-    return Report(
-        tuple(entries), cuda_problem=_libraries.CUDA_PROBLEM if has_unusable_gpu else None
-    )
+    cuda_problem = _libraries.CUDA_PROBLEM if has_unusable_gpu else None
+    return Report(tuple(entries), cuda_problem=cuda_problem, notes=tuple(notes))
 
 
 def unpatch(model: Any) -> Report:
     """Undoes `patch`, in place, and reports what was restored."""
     entries = [
-        Entry(path, undone.what)
-        for path, part in _parts("unpatch", model)
-        for undone in swap.undo(part)
+        Entry(part.path, undone.what)
+        for part in find_parts("unpatch", model)
+        for undone in swap.undo(part.value)
     ]
     return Report(tuple(entries), verb="restored")

@@ -4,53 +4,62 @@ from typing import Any
 
 from detectron2.layers import ROIAlign
 from detectron2.modeling import poolers, postprocessing
-from detectron2.modeling.meta_arch import GeneralizedRCNN, PanopticFPN
+from detectron2.modeling.meta_arch import PanopticFPN
 from detectron2.structures import BitMasks, Instances, ROIMasks
 from torch import Tensor
 
-from pyops.nn import RoIAlign
 from pyops.ops.paste_masks import paste_masks
-from pyops.ops.roi_align import multiscale_roi_align
-from pyops.patching.rebind import is_stock, rebind
-from pyops.patching.swap import Method, Place, Swap
+from pyops.ops.roi_align import multiscale_roi_align, roi_align
+from pyops.patching.declaration import Function, Place, Swap
+from pyops.patching.inputs import are_floating, is_observed, kernels_take
+from pyops.patching.pooling import can_pool, pool_or_zeros
 
 
-def _pool(stock: Method) -> Method:
-    def forward(self: Any, x: list[Tensor], box_lists: list[Any]) -> Tensor:
-        if not box_lists or len(box_lists) != len(x[0]):  # It has its own answers to these.
-            return stock(self, x, box_lists)
-        levels = poolers.assign_boxes_to_levels(
-            box_lists, self.min_level, self.max_level, self.canonical_box_size, self.canonical_level
-        )
-        first = self.level_poolers[0]
-        return multiscale_roi_align(
-            [level.dequantize() if level.is_quantized else level.to(x[0].dtype) for level in x],
-            [boxes.tensor for boxes in box_lists],
-            self.output_size,
-            [pooler.spatial_scale for pooler in self.level_poolers],
-            first.sampling_ratio,
-            first.aligned,
-            levels=levels.clamp(0, len(x) - 1),  # A box that is not finite has no level.
-        )
-
-    return forward
+def _roi_align(forward: Function, self: Any, input: Tensor, rois: Tensor) -> Any:
+    if not isinstance(rois, Tensor):
+        return NotImplemented
+    if not can_pool([input], rois, [self.spatial_scale], self.sampling_ratio):
+        return NotImplemented
+    return roi_align(
+        input, rois, self.output_size, self.spatial_scale, self.sampling_ratio, self.aligned
+    )
 
 
-def _other_poolers(place: Place) -> str | None:
-    levels = place.part.level_poolers
+def _pool(forward: Function, self: Any, x: list[Tensor], box_lists: list[Any]) -> Any:
+    first, boxes = self.level_poolers[0], [own.tensor for own in box_lists]
+    scales = [pooler.spatial_scale for pooler in self.level_poolers]
+    if not can_pool(x, boxes, scales, first.sampling_ratio):
+        return NotImplemented
+    if not boxes or len(boxes) != len(x[0]):  # It has its own answers to these.
+        return NotImplemented
+    maps = [level.to(x[0].dtype) for level in x]
+    arguments = maps, boxes, first.output_size, scales, first.sampling_ratio, first.aligned
+    if len(maps) == 1:
+        return multiscale_roi_align(*arguments)
+    levels = poolers.assign_boxes_to_levels(
+        box_lists, self.min_level, self.max_level, self.canonical_box_size, self.canonical_level
+    )
+    if self.max_level - self.min_level >= len(maps):
+        return pool_or_zeros(*arguments, levels=levels)
+    # A box that is not finite has no level.
+    return multiscale_roi_align(*arguments, levels=levels.clamp(0, len(maps) - 1))
+
+
+def _other_levels(pooler: Any) -> str | None:
+    levels = list(pooler.level_poolers)
     if not all(type(level) is ROIAlign for level in levels):
         return "its levels are not all ROIAlign"
-    if len({(level.sampling_ratio, level.aligned) for level in levels}) > 1:
+    options = [(level.output_size, level.sampling_ratio, level.aligned) for level in levels]
+    if any(own != options[0] for own in options):
         return "its levels differ in their options"
+    if any(is_observed(level) for level in levels):
+        return "its levels have hooks"
     return None
 
 
 def _is_alone(place: Place) -> bool:
     """Whether a ROIAlign is called by something other than a pooler that is swapped as a whole."""
-    whole = [module for module in place.model.modules() if isinstance(module, poolers.ROIPooler)]
-    return not any(
-        place.part in pooler.level_poolers and hasattr(pooler, "_pyops_swaps") for pooler in whole
-    )
+    return not hasattr(place.holder(poolers.ROIPooler), "_pyops_swaps")
 
 
 class _Masks(ROIMasks):
@@ -67,20 +76,14 @@ class _Masks(ROIMasks):
 def _postprocess(results: Any, *args: Any, **kwargs: Any) -> Any:
     fields = dict(results.get_fields())
     masks: Any = fields.get("pred_masks")
-    if isinstance(masks, Tensor) or type(masks) is ROIMasks:
-        fields["pred_masks"] = _Masks(masks[:, 0] if isinstance(masks, Tensor) else masks.tensor)
+    if type(masks) is ROIMasks:
+        masks = masks.tensor[:, None]
+    if not (are_floating(masks) and kernels_take(masks)):
+        return NotImplemented
+    fields["pred_masks"] = _Masks(masks[:, 0])
     return postprocessing.detector_postprocess(
         Instances(results.image_size, **fields), *args, **kwargs
     )
-
-
-def _inference(stock: Method) -> Method:
-    ours: dict[str, Any] = {"detector_postprocess": _postprocess}
-    if "GeneralizedRCNN" in stock.__code__.co_names and is_stock(
-        GeneralizedRCNN._postprocess, "detectron2"
-    ):
-        ours = {"GeneralizedRCNN._postprocess": rebind(GeneralizedRCNN._postprocess, ours)}
-    return rebind(stock, ours)
 
 
 def _has_masks(place: Place) -> bool:
@@ -88,34 +91,51 @@ def _has_masks(place: Place) -> bool:
 
 
 _MODELS = "detectron2.modeling.meta_arch"
+_ROI_ALIGN = "detectron2.layers.roi_align"
+_PASTE = (
+    "detectron2.modeling.postprocessing.detector_postprocess",
+    "detectron2.modeling.postprocessing.ROIMasks",
+    "detectron2.structures.masks.ROIMasks.to_bitmasks",
+    "detectron2.structures.masks.retry_if_cuda_oom",
+    "detectron2.layers.paste_masks_in_image",
+    "detectron2.layers.mask_ops._do_paste_mask",
+)
 
 SWAPS = (
     Swap(
         "detectron2:pooler",
         "multi-scale RoIAlign",
         "detectron2.modeling.poolers.ROIPooler.forward",
-        _pool,
-        obstacle=_other_poolers,
+        run=_pool,
+        bypasses=(
+            "convert_boxes_to_pooler_format",
+            f"{_ROI_ALIGN}.ROIAlign.forward",
+            f"{_ROI_ALIGN}.roi_align",
+        ),
+        obstacle=_other_levels,
     ),
     Swap(
         "detectron2:roi_align",
         "RoIAlign",
-        "detectron2.layers.roi_align.ROIAlign.forward",
-        lambda stock: RoIAlign.forward,
+        f"{_ROI_ALIGN}.ROIAlign.forward",
+        run=_roi_align,
+        bypasses=("roi_align",),
         is_used=_is_alone,
     ),
     Swap(
         "detectron2:paste_masks",
         "mask paste",
         f"{_MODELS}.rcnn.GeneralizedRCNN.inference",
-        _inference,
+        replaces={"GeneralizedRCNN._postprocess": {"detector_postprocess": _postprocess}},
+        bypasses=_PASTE,
         is_used=lambda place: _has_masks(place) and not isinstance(place.part, PanopticFPN),
     ),
     Swap(
         "detectron2:panoptic_paste_masks",
         "mask paste",
         f"{_MODELS}.panoptic_fpn.PanopticFPN.inference",
-        _inference,
+        replaces={"detector_postprocess": _postprocess},
+        bypasses=_PASTE,
         is_used=_has_masks,
     ),
 )

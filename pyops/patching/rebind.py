@@ -1,62 +1,113 @@
-"""Running a library's own function, of any version, round our ops, with its module untouched."""
+"""Running a library's own function round our ops, with its module untouched."""
 
+import functools
+import inspect
 import types
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 
-
-def is_stock(function: Any, library: str) -> bool:
-    """Whether `library` or torch defined `function`, and no user has replaced or wrapped it."""
-    owner = getattr(function, "__globals__", {}).get("__name__", "").partition(".")[0]
-    if owner == "torch" and hasattr(function, "__wrapped__"):  # One of torch's decorators.
-        return is_stock(function.__wrapped__, library)
-    return owner in (library, "torch")
+from pyops.patching.declaration import Function, Replacements
 
 
-class _Shadow:
-    """Stands for a module or class, with some attributes of its own."""
+class Overlay:
+    """Stands for a module, class or object, with some attributes of its own."""
+
+    def __init__(self, beneath: Any, /, **attributes: Any) -> None:
+        self._beneath = beneath
+        for name, value in attributes.items():
+            setattr(self, name, value)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._beneath, name)
 
 
-def rebind(function: Any, replacements: Mapping[str, Any]) -> Callable[..., Any]:
-    """A copy of `function` that sees other functions in place of some that it calls.
+def with_its_own_code(function: Any, name: str) -> Function:
+    """torch.compile keeps only a few graphs for a code object, so closures must not share one."""
+    function.__code__ = function.__code__.replace(co_name=name)
+    return function
 
-    Each key names a global, or an attribute of one, such as "F.interpolate". Users change a
-    library's losses by assigning to its module, so the copy follows the module's globals on every
-    call, and a name that a user has taken over stays theirs.
-    """
-    live = function.__globals__
-    library = live["__name__"].partition(".")[0]
-    scope: dict[str, Any] = {}
-    shadows = {name.partition(".")[0]: _Shadow() for name in replacements if "." in name}
-    copy = types.FunctionType(
-        function.__code__.replace(),
-        scope,
-        function.__name__,
-        function.__defaults__,
-        function.__closure__,
-    )
+
+def _copy(function: Any, scope: dict[str, Any], closure: Any) -> Function:
+    code = function.__code__.replace()
+    copy = types.FunctionType(code, scope, function.__name__, function.__defaults__, closure)
     copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
+
+
+def _holds(cell: types.CellType, function: Function) -> bool:
+    try:
+        return cell.cell_contents is function
+    except ValueError:  # The variable was never assigned.
+        return False
+
+
+def can_rebind(function: Any) -> bool:
+    """Whether it is a Python function, and each of its decorators a closure over the next."""
+    if not inspect.isfunction(function):
+        return False
+    inner = getattr(function, "__wrapped__", None)
+    if inner is None:
+        return True
+    return any(_holds(cell, inner) for cell in function.__closure__ or ()) and can_rebind(inner)
+
+
+def _stand_in(
+    theirs: Any, name: str, replacements: Replacements, adapt: Callable[..., Function]
+) -> Any:
+    """What the copy sees as `name`, which is `theirs` in the library."""
+    if name in replacements:
+        ours = replacements[name]
+        return rebind(theirs, ours, adapt) if isinstance(ours, Mapping) else adapt(ours, theirs)
+    inner = {
+        path.removeprefix(f"{name}."): ours
+        for path, ours in replacements.items()
+        if path.startswith(f"{name}.")
+    }
+    attributes = {
+        step: _stand_in(getattr(theirs, step), step, inner, adapt) for step in _first_steps(inner)
+    }
+    return Overlay(theirs, **attributes)
+
+
+def _first_steps(replacements: Replacements) -> set[str]:
+    return {path.partition(".")[0] for path in replacements}
+
+
+def rebind(
+    function: Any,
+    replacements: Replacements,
+    adapt: Callable[[Function, Function], Function] = lambda ours, theirs: ours,
+) -> Function:
+    """A copy of `function` that calls `adapt(ours, theirs)` in place of some functions.
+
+    Users change a library's losses by assigning to its module, so the copy follows the module's
+    other globals on every call. Its decorators are copied with it.
+    """
+    if inner := getattr(function, "__wrapped__", None):
+        rebound = types.CellType(rebind(inner, replacements, adapt))
+        closure = tuple(rebound if _holds(cell, inner) else cell for cell in function.__closure__)
+        return _copy(function, function.__globals__, closure)
+
+    live, scope = function.__globals__, dict[str, Any]()
+    ours = {
+        name: _stand_in(live[name], name, replacements, adapt)
+        for name in _first_steps(replacements)
+    }
 
     @torch.compiler.assume_constant_result  # Run while tracing, and not traced.
     def follow_module() -> None:
-        current = dict(live)
+        current = live | ours
         del current["__name__"]  # Or torch.compile would look the globals up in the real module.
-        spaces = {owner: dict(vars(live[owner])) for owner in shadows} | {"": current}
-        for path, ours in replacements.items():
-            owner, _, name = path.rpartition(".")
-            theirs = getattr(live[owner], name, None) if owner else live.get(name)
-            if is_stock(theirs, library):
-                spaces[owner][name] = ours
-        for owner, shadow in shadows.items():
-            vars(shadow).update(spaces[owner])
-        scope.update(current | shadows)
+        scope.update(current)
 
+    follow_module()
+    copy = _copy(function, scope, function.__closure__)
+
+    @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         follow_module()
         return copy(*args, **kwargs)
 
-    call.__code__ = call.__code__.replace()  # torch.compile keeps its work by code object.
-    follow_module()
-    return call
+    return with_its_own_code(call, function.__name__)

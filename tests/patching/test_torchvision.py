@@ -9,7 +9,7 @@ from torch._subclasses import FakeTensorMode
 
 import pyops
 from pyops.bench.cases.detectors import load_heads
-from pyops.patching.torchvision import _PASTES
+from pyops.patching.torchvision.detectors import _paste_probabilities
 from tests.helpers import FLOATS, Recorder, assert_same, export_to_onnx
 from tests.patching import detectors
 from tests.patching.pairs import assert_same_training, called_operators, stock_and_patched
@@ -139,7 +139,7 @@ def test_pasted_masks_have_the_type_of_torchvisions_resize(device, autocast, dty
             torch.set_autocast_enabled(autocast, True)
             stack.callback(torch.set_autocast_enabled, autocast, False)
         resized = torch.nn.functional.interpolate(masks, (9, 9), mode="bilinear")
-        assert _PASTES["float"](masks, boxes, (9, 9)).dtype == resized.dtype
+        assert _paste_probabilities(masks, boxes, (9, 9)).dtype == resized.dtype
 
 
 @torch.no_grad()

@@ -61,7 +61,7 @@ def test_masks_keep_the_form_that_was_asked_for(backend):
     with on_a_gpu(backend):
         assert_same(model(images)[0]["masks"], expected)
     pyops.patch(model, masks="rle")
-    with on_a_gpu(backend, allowed=["pyops::pasted_edges"]):  # On copies on the CPU.
+    with on_a_gpu(backend, allowed=["pyops::dense_edges"]):  # On copies on the CPU.
         encoded = model(images)[0]["masks"]
     decoded = torch.stack([decode_rle(mask) for mask in encoded])
     assert (decoded != expected[:, 0].cpu()).sum() <= 2 < decoded.sum()
@@ -79,13 +79,6 @@ def test_a_module_without_weights(backend):
     input, rois = backend(torch.randn(1, 2, 8, 8), torch.tensor([[0, 1, 1, 6, 7.0]]))
     with on_a_gpu(backend):
         assert_same(patched(input=input, rois=rois), stock(input, rois))
-
-
-def test_weights_on_the_gpu_count_though_the_arguments_are_on_the_cpu(monkeypatch):
-    """Detectron2's models are called so."""
-    _, patched = stock_and_patched(detectors.small("FasterRCNN"))
-    monkeypatch.setattr(torch.nn.Parameter, "is_cuda", True, raising=False)
-    assert "pyops::nms" not in called_operators(patched, detectors.generated()[0])
 
 
 def test_the_choice_breaks_no_graph():

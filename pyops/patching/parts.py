@@ -1,0 +1,69 @@
+"""Finding the modules and processors in whatever `patch` is given."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from pyops.patching.libraries import libraries_of
+
+# Where trainers keep their model, if it is not among their plain attributes.
+_MODEL_PROPERTIES = "lightning_module", "model"
+# The objects that are no modules, and yet run a model's steps, are known by their class's name.
+_RUNNERS = "Processor", "FeatureExtractor", "Pipeline", "Predictor"
+
+
+class Part(NamedTuple):
+    path: str
+    value: Any
+    holders: tuple[Any, ...]
+
+
+def _is_runner(value: Any) -> bool:
+    kind = type(value)
+    if not libraries_of(kind):
+        return False
+    return any(word in base.__name__ for base in kind.__mro__ for word in _RUNNERS)
+
+
+def _held(holder: Any) -> list[tuple[Any, Any]]:
+    """By name, what `holder` has that may be swapped or may hold more."""
+    attributes = dict(getattr(holder, "__dict__", {}))
+    if isinstance(holder, nn.Module):
+        # A module that it has not registered is not part of it, but a parent or a teacher.
+        runners = [(name, value) for name, value in attributes.items() if _is_runner(value)]
+        return [*holder.named_children(), *runners]
+    if isinstance(holder, Mapping):
+        attributes = dict(holder)
+    elif isinstance(holder, list | tuple):
+        attributes = dict(enumerate(holder))
+    else:
+        for name in _MODEL_PROPERTIES:
+            attributes.setdefault(name, getattr(holder, name, None))
+    return [
+        (name, value)
+        for name, value in attributes.items()
+        if isinstance(value, nn.Module) or _is_runner(value)
+    ]
+
+
+def _walk(part: Part, seen: set[int]) -> Iterator[Part]:
+    if id(part.value) in seen:
+        return
+    seen.add(id(part.value))
+    yield part
+    for name, value in _held(part.value):
+        path = f"{part.path}.{name}" if part.holders else str(name)
+        yield from _walk(Part(path, value, (*part.holders, part.value)), seen)
+
+
+def find_parts(function: str, model: Any) -> list[Part]:
+    """`model` and all that it holds, each once, a holder before its parts."""
+    is_processor = not isinstance(model, nn.Module) and "Processor" in type(model).__name__
+    parts = list(_walk(Part("(processor)" if is_processor else "(model)", model, ()), set()))
+    if len(parts) == 1 and not (isinstance(model, nn.Module) or _is_runner(model)):
+        raise TypeError(
+            f"{function}: model must be a torch.nn.Module or an image processor, or hold one as a "
+            f"pipeline or trainer does, got {type(model).__name__}"
+        )
+    return parts
