@@ -59,8 +59,8 @@ def patch(model: Any, *, masks: Masks = "float", logits: Logits = "full") -> Rep
     entries = []
     for part in parts:
         place = Place(part.value, part.holders, options)
-        kind: Any = type(part.value)
-        swaps = [candidate for candidate in swaps_for(kind) if candidate.is_used(place)]
+        part_class: Any = type(part.value)
+        swaps = [candidate for candidate in swaps_for(part_class) if candidate.is_used(place)]
         for candidate, reason in zip(swaps, swap.apply(swaps, place), strict=True):
             entries.append(Entry(part.path, candidate.what, reason))
             if candidate.option and reason is None:

@@ -68,12 +68,13 @@ def _called_name(caller: Function, path: str) -> list[Binding]:
     *steps, last = path.split(".")
     if not names_read(caller).issuperset([*steps, last]):
         raise _Unrecognised(f"{caller.__qualname__} does not call {path}")
-    owner, bindings = sys.modules[inspect.unwrap(caller).__globals__["__name__"]], []
+    owner: Any = sys.modules[inspect.unwrap(caller).__globals__["__name__"]]
+    bindings = []
     for step in steps:
         value = getattr(owner, step, None)
         if value is None:
             raise _Unrecognised(f"it has no {owner.__name__}.{step}")
-        if not (inspect.ismodule(value) or inspect.isclass(value)):
+        if not (inspect.ismodule(value) or is_stock(value, step)):
             raise LeftAlone(f"the program has replaced {owner.__name__}.{step}")
         bindings.append(Binding(owner, step, value))
         owner = value

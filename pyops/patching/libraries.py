@@ -39,8 +39,8 @@ LIBRARIES = {
         "5.0",
         "5.27",
         (
-            "SegFormer",
-            "the image processors of SegFormer, ViTPose, SAM and SAM 2",
+            "SegFormer, UperNet, DPT, BEiT and the other semantic segmenters",
+            "the image processors of those, ViTPose, SAM and SAM 2",
         ),
     ),
     "detectron2": Library("0.6", "0.6", ("GeneralizedRCNN", "PanopticFPN", "RoI pooling modules")),

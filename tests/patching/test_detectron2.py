@@ -1,21 +1,18 @@
 """Detectron2's real models. docs/development.md says how to install it for these tests."""
 
-import pickle
-
 import pytest
 import torch
 
-from tests.helpers import assert_same
 from tests.ops.samples import random_boxes
 from tests.patching import detectors
+from tests.patching.examples.detectron2 import build
 from tests.patching.pairs import called_operators, stock_and_patched
 
-modeling = pytest.importorskip("detectron2.modeling")
+pytest.importorskip("detectron2.modeling")
 
-from detectron2.config import get_cfg  # noqa: E402
-from detectron2.modeling.poolers import ROIPooler  # noqa: E402
-from detectron2.structures import BitMasks, Boxes, Instances  # noqa: E402
-from detectron2.utils.events import EventStorage  # noqa: E402
+from detectron2.modeling.poolers import ROIPooler
+from detectron2.structures import BitMasks, Boxes, Instances
+from detectron2.utils.events import EventStorage
 
 
 @pytest.mark.parametrize("kind", ["ROIAlign", "ROIAlignV2", "ROIPool"])
@@ -39,56 +36,6 @@ def test_poolers(kind, strides):
     assert not [
         name for name in called_operators(patched, maps, boxes) if name.startswith("torchvision")
     ]
-
-
-def build(architecture):
-    config, levels = get_cfg(), ["p2", "p3", "p4", "p5"]
-    stages = ["res2", "res3", "res4", "res5"]
-    settings = {
-        "DEVICE": "cpu",
-        "META_ARCHITECTURE": architecture,
-        "MASK_ON": True,
-        "BACKBONE.NAME": "build_resnet_fpn_backbone",
-        "RESNETS.DEPTH": 18,
-        "RESNETS.RES2_OUT_CHANNELS": 64,
-        "RESNETS.NORM": "GN",
-        "RESNETS.OUT_FEATURES": stages,
-        "FPN.IN_FEATURES": stages,
-        "FPN.OUT_CHANNELS": 32,
-        "RPN.IN_FEATURES": levels,
-        "RPN.POST_NMS_TOPK_TEST": 30,
-        "ROI_HEADS.NAME": "StandardROIHeads",
-        "ROI_HEADS.IN_FEATURES": levels,
-        "ROI_HEADS.NUM_CLASSES": 5,
-        "ROI_HEADS.BATCH_SIZE_PER_IMAGE": 32,
-        "ROI_BOX_HEAD.NAME": "FastRCNNConvFCHead",
-        "ROI_BOX_HEAD.NUM_FC": 1,
-        "ROI_BOX_HEAD.POOLER_RESOLUTION": 3,
-        "ROI_MASK_HEAD.CONV_DIM": 16,
-        "ANCHOR_GENERATOR.SIZES": [[32]],
-    }
-    config.MODEL.merge_from_list([item for pair in settings.items() for item in pair])
-    model = modeling.build_model(config)
-    model.roi_heads.mask_head.predictor.weight.data *= 1000
-    return model
-
-
-@pytest.mark.parametrize("architecture", ["GeneralizedRCNN", "PanopticFPN"])
-@torch.no_grad()
-def test_inference(architecture):
-    inputs = [{"image": 255 * detectors.generated()[0][0], "height": 120, "width": 150}]
-    stock, patched = stock_and_patched(build(architecture).eval())
-    patched = pickle.loads(pickle.dumps(patched))
-    expected, actual = [model(inputs)[0]["instances"] for model in (stock, patched)]
-    assert {"pyops::paste_masks", "pyops::multiscale_roi_align"} <= called_operators(
-        patched, inputs
-    )
-    assert expected.pred_masks.any()
-    torch.testing.assert_close(
-        actual.pred_boxes.tensor, expected.pred_boxes.tensor, rtol=0, atol=1e-3
-    )
-    assert_same(actual.pred_classes, expected.pred_classes)
-    assert (actual.pred_masks != expected.pred_masks).sum() < 1e-3 * expected.pred_masks.sum()
 
 
 def test_losses_and_gradients():

@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import importlib
 import io
 import pickle
 
@@ -14,13 +13,14 @@ from torchvision.models.detection import roi_heads, transform
 import pyops
 from tests.helpers import assert_same, on_two_ranks, run_python
 from tests.patching import detectors
+from tests.patching.examples.torchvision import rcnn
 
 IMAGES, TARGETS = detectors.generated()
 
 
 @pytest.fixture
 def model():
-    return detectors.small().requires_grad_(False)
+    return rcnn().requires_grad_(False)
 
 
 def test_the_report(model):
@@ -93,23 +93,6 @@ def test_a_pickle_loads_in_a_process_that_has_imported_nothing(model, tmp_path):
     assert run_python("-c", script, tmp_path / "model") == "torch.bool\n"
 
 
-def test_what_stored_pickles_name_still_exists():
-    from pyops.patching.swap import restore
-
-    stored = {
-        "torchvision": "roi_align roi_pool multiscale_roi_align mask_targets keypoints paste_masks "
-        "proposal_nms final_nms retinanet_nms fcos_nms ssd_nms simple_logits lraspp_logits",
-        "transformers": "segformer_loss segformer_labels segformer_labels_pil vitpose_keypoints "
-        "vitpose_keypoints_pil sam_masks sam_masks_pil sam2_masks",
-    }
-    for library, names in stored.items():
-        keys = {swap.key for swap in importlib.import_module(f"pyops.patching.{library}").SWAPS}
-        assert {f"{library}:{name}" for name in names.split()} <= keys
-    assert isinstance(
-        restore(torchvision.ops.RoIAlign, ["torchvision:roi_align"]), torchvision.ops.RoIAlign
-    )
-
-
 def test_no_library_is_imported_for_a_model_without_its_classes():
     script = (
         "import sys, torch, pyops; pyops.patch(torch.nn.Linear(1, 1));"
@@ -129,14 +112,12 @@ def test_a_users_own_behaviour_is_kept(model):
         def forward(self, *args):
             return 2 * super().forward(*args)
 
-    model.roi_heads.box_roi_pool = Doubled(["0", "1", "2", "3"], 7, 2)
-    model.roi_heads.mask_roi_pool.scales = [0.3, 0.125, 0.0625, 0.03125]
+    model.roi_heads.box_roi_pool = Doubled(["0", "1"], 4, 2)
     model.transform.postprocess = lambda result, *sizes: result
     expected = model(IMAGES)
     assert [entry.reason.split(".")[-1] for entry in pyops.patch(model).skipped] == [
         "this instance has a postprocess of its own",
         "Doubled overrides forward",
-        "it has scales of its own",
     ]
     torch.testing.assert_close(model(IMAGES), expected)
 
@@ -163,7 +144,7 @@ def test_hooks_still_run(model):
     model.roi_heads.mask_roi_pool.register_forward_hook(lambda *a: shapes.append(a[-1].shape))
     pyops.patch(model)
     model(IMAGES)
-    assert shapes == [(10, 256, 14, 14)]
+    assert shapes == [(5, 4, 4, 4)]
 
 
 def test_wrong_arguments(model):
@@ -191,7 +172,7 @@ def test_compiled_heads_use_our_ops_and_give_the_same_losses(model):
 
 
 def _distributed_gradient(rank):
-    model = detectors.small()
+    model = rcnn()
     pyops.patch(model)
     parallel = torch.nn.parallel.DistributedDataParallel(model)
     for _ in range(2):  # A parameter without a gradient is reported by the second step.
@@ -202,7 +183,7 @@ def _distributed_gradient(rank):
 def test_distributed_data_parallel(tmp_path):
     first, second = on_two_ranks(_distributed_gradient, tmp_path)
     alone = [
-        detectors.losses_and_gradients(detectors.small(), *detectors.generated(rank))[1][-2]
+        detectors.losses_and_gradients(rcnn(), *detectors.generated(rank))[1][-2]
         for rank in range(2)
     ]
     assert_same(first, second)

@@ -64,12 +64,12 @@ def _cross_entropy(resized: Any, labels: Tensor, ignore_index: int) -> Tensor:
     )
 
 
-def _criterion(*args: Any, ignore_index: int = -100, **kwargs: Any) -> Function:
+def _criterion(*args: Any, **kwargs: Any) -> Function:
     """In place of `CrossEntropyLoss(...)`."""
-    if args or kwargs:
-        stock = torch.nn.CrossEntropyLoss(*args, ignore_index=ignore_index, **kwargs)
-        return lambda resized, labels: stock(_computed(resized), labels)
-    return lambda resized, labels: _cross_entropy(resized, labels, ignore_index)
+    if not args and list(kwargs) == ["ignore_index"]:
+        return lambda resized, labels: _cross_entropy(resized, labels, kwargs["ignore_index"])
+    stock = torch.nn.CrossEntropyLoss(*args, **kwargs)
+    return lambda resized, labels: stock(_computed(resized), labels)
 
 
 def _with_own_loss(method: Function, self: Any, *args: Any, **kwargs: Any) -> Any:
