@@ -7,12 +7,21 @@ namespace pyops {
 
 // A value that is out of range for what it indexes.
 struct WrongValue {
-  enum Kind : int { kBatchIndex, kLevel, kTarget, kPrediction, kBoxSide };
+  enum Kind : int {
+    kBatchIndex,
+    kLevel,
+    kTarget,
+    kPrediction,
+    kBoxSide,
+    kLevelSide,
+    kLevelStart,
+    kLevelCells
+  };
 
   Kind kind;
   int64_t position;
   double value;
-  int64_t limit;  // Where the right values end.
+  int64_t limit;  // Where the right values end, or the one right value.
 };
 
 // Holds the first wrong value that a kernel meets. On CUDA, kernels are given a

@@ -2,6 +2,8 @@
 // library links them with one implementation of this header and one set of kernels.
 #pragma once
 
+#include <string>
+
 #include "common/context.h"
 
 namespace pyops::backend {
@@ -31,6 +33,9 @@ void prepare(void* data, int64_t bytes);
 }  // namespace pyops::backend
 
 namespace pyops {
+
+// What is wrong, as it follows the op's name in an error.
+std::string describe(const WrongValue& wrong);
 
 [[noreturn]] void raise_wrong_value(const char* op, const WrongValue& wrong);
 

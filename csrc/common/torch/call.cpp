@@ -114,21 +114,29 @@ std::ostream& operator<<(std::ostream& out, ShapeOf shape) {
 
 const char* name_of(DType dtype) { return kDTypes[int(dtype)].name; }
 
-void raise_wrong_value(const char* op, const WrongValue& wrong) {
-  // In the order of WrongValue::Kind.
-  constexpr const char* kWords[][2] = {
-      {"the batch index in boxes row", "an integer in"},
-      {"levels at row", "an integer in"},
-      {"target at flat index", "ignore_index or in"},
-      {"prediction at flat index", "in"},
-      {"each side of rois row", "in"},
+std::string describe(const WrongValue& wrong) {
+  // In the order of WrongValue::Kind: the words before the position, and round the limit.
+  constexpr const char* kWords[][3] = {
+      {"the batch index in boxes row", "be an integer in [0, ", ")"},
+      {"levels at row", "be an integer in [0, ", ")"},
+      {"target at flat index", "be ignore_index or in [0, ", ")"},
+      {"prediction at flat index", "be in [0, ", ")"},
+      {"each side of rois row", "be in [0, ", "]"},
+      {"each side of spatial_shapes row", "be in [0, ", "]"},
+      {"level_start_index at row", "be ", ", the number of cells in the levels before it"},
+      {"spatial_shapes", "have as many cells in all as value has, which is ", ""},
   };
+  const auto& [subject, before_limit, after_limit] = kWords[wrong.kind];
   std::ostringstream text;
-  text << std::setprecision(15) << op << ": " << kWords[wrong.kind][0] << ' ' << wrong.position
-       << " must be " << kWords[wrong.kind][1] << " [0, " << wrong.limit
-       << (wrong.kind == WrongValue::kBoxSide ? "]" : ")") << ", got " << wrong.value;
-  if (backend::kAsynchronous) text << " (in an earlier call on this device)";
-  throw std::invalid_argument(text.str());
+  text << std::setprecision(15) << subject;
+  if (wrong.kind != WrongValue::kLevelCells) text << ' ' << wrong.position;
+  text << " must " << before_limit << wrong.limit << after_limit << ", got " << wrong.value;
+  return text.str();
+}
+
+void raise_wrong_value(const char* op, const WrongValue& wrong) {
+  const char* when = backend::kAsynchronous ? " (in an earlier call on this device)" : "";
+  throw std::invalid_argument(op + (": " + describe(wrong)) + when);
 }
 
 Call::Call(const char* op, const Tensor& first)
