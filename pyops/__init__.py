@@ -8,6 +8,7 @@ from pyops.coco import to_coco
 from pyops.ops.check import check
 from pyops.ops.confusion_matrix import confusion_matrix, iou, upsample_argmax
 from pyops.ops.cross_entropy import cross_entropy, upsample_cross_entropy
+from pyops.ops.deformable_attention import deformable_attention
 from pyops.ops.heatmaps import decode_heatmaps, heatmap_peaks, heatmaps_to_keypoints, soft_argmax
 from pyops.ops.keypoints import keypoints_to_heatmap, keypoints_to_image, render_heatmaps
 from pyops.ops.mask_iou import mask_iou
@@ -32,6 +33,7 @@ __all__ = [
     "confusion_matrix",
     "cross_entropy",
     "decode_heatmaps",
+    "deformable_attention",
     "encode_rle",
     "heatmap_peaks",
     "heatmaps_to_keypoints",

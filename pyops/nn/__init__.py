@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from pyops.nn.cross_entropy import CrossEntropyLoss, UpsampleCrossEntropyLoss
+from pyops.nn.deformable_attention import MultiScaleDeformableAttention
 from pyops.nn.roi_align import MMCVRoIAlign, RoIAlign
 from pyops.nn.roi_pool import RoIPool
 
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
 __all__ = [
     "CrossEntropyLoss",
     "MMCVRoIAlign",
+    "MultiScaleDeformableAttention",
     "MultiScaleRoIAlign",
     "RoIAlign",
     "RoIPool",

@@ -60,7 +60,7 @@ def sum_dtype(value: Tensor) -> torch.dtype:
     return torch.promote_types(value.dtype, torch.float32)
 
 
-def _is_integer(value: Any) -> bool:
+def is_integer(value: Any) -> bool:
     if isinstance(value, Tensor):  # Tracing turns sizes into tensors.
         return value.dim() == 0 and not value.is_floating_point()
     return isinstance(value, (int, torch.SymInt, Integral))
@@ -69,9 +69,9 @@ def _is_integer(value: Any) -> bool:
 def pair(op: str, name: str, size: Any) -> tuple[int, int]:
     """(height, width) from one integer or two."""
     if isinstance(size, (tuple, list)):
-        if len(size) == 2 and _is_integer(size[0]) and _is_integer(size[1]):
+        if len(size) == 2 and is_integer(size[0]) and is_integer(size[1]):
             return size[0], size[1]
-    elif _is_integer(size):
+    elif is_integer(size):
         return size, size
     raise TypeError(f"{op}: {name} must be an integer or (height, width), got {describe(size)}")
 

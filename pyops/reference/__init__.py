@@ -3,6 +3,7 @@
 They compute in the type of their first argument, and expect right arguments and finite boxes.
 """
 
+from pyops.reference.deformable_attention import deformable_attention
 from pyops.reference.heatmaps import decode_heatmaps, heatmap_peaks, largest_pixels, soft_argmax
 from pyops.reference.mask_iou import mask_iou
 from pyops.reference.paste_masks import paste_masks
@@ -19,6 +20,7 @@ __all__ = [
     "confusion_matrix",
     "cross_entropy",
     "decode_heatmaps",
+    "deformable_attention",
     "heatmap_peaks",
     "largest_pixels",
     "mask_iou",

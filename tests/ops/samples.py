@@ -78,6 +78,12 @@ def _heatmaps():
     return (torch.rand(2, 19, 10, 14) ** 4,)
 
 
+def _attention(cells, channels, *points):
+    """A value, locations of which some are off the map, and weights."""
+    queries = 2, 7, 3, *points
+    return torch.randn(2, cells, 3, channels), torch.rand(*queries, 2) * 1.4 - 0.2, torch.rand(queries)
+
+
 def _constant(function, make, **options):
     return Sample(function, make, differentiable=False, **options)
 
@@ -112,6 +118,17 @@ SAMPLES = {
         pyops.heatmaps_to_keypoints, lambda: (_heatmaps()[0][:, :3], random_boxes(2, 40, 40))
     ),
     "heatmap_peaks": _constant(lambda maps: pyops.heatmap_peaks(maps, 7), _heatmaps),
+    "deformable_attention": Sample(
+        lambda value, *points: pyops.deformable_attention(value, [(6, 9), (3, 4)], *points),
+        lambda: _attention(66, 32, 2, 4),
+    ),
+    "deformable_attention_uneven": Sample(
+        lambda value, locations, weights, sides: pyops.deformable_attention(
+            value, sides.view(2, 2), locations, weights, points_per_level=[5, 2]
+        ),
+        lambda: (*_attention(15, 5, 7), torch.tensor([3, 4, 3, 1])),
+        prepares=True,
+    ),
     "roi_align": Sample(
         lambda input, boxes: pyops.roi_align(input, boxes, (3, 2), 0.5, 2), _map_and_boxes
     ),

@@ -3,6 +3,7 @@
 A workload takes `pick`, which chooses between a small value and a realistic one.
 """
 
+import math
 from dataclasses import dataclass
 from functools import partial
 
@@ -50,6 +51,12 @@ def _regions(count, height, width, objects=None):
     if objects is None:
         return random_boxes(count, height, width, images=2)
     return _clustered(count, random_boxes(objects, height, width, images=2))
+
+
+def cell_centres(shapes):
+    """[cells, 2] as (x, y) in [0, 1], for levels of these (height, width)."""
+    axes = [[(torch.arange(side) + 0.5) / side for side in shape] for shape in shapes]
+    return torch.cat([torch.cartesian_prod(*own).flip(1) for own in axes])
 
 
 def _blobs(count, height, width, cell=6):
@@ -115,6 +122,45 @@ def roi_pool(pick, objects=None):
             _regions(pick(20, 256), 16 * height, 16 * width, objects),
         ),
     )
+
+
+@workload(
+    encoder={},
+    piled={"spread": 0.02},
+    decoder={"queries": (9, 300), "spread": 1.2, "shapes_as_tensor": True},
+    uneven={"queries": (9, 300), "spread": 1.2, "channels": 16, "counts": [3, 6, 3]},
+)
+def deformable_attention(
+    pick, queries=None, spread=None, channels=32, counts=None, shapes_as_tensor=False
+):
+    """Points lie near their queries, or with `spread` in a square of that side."""
+    height, width = pick((8, 12), (64, 96))
+    shapes = [(height >> level, width >> level) for level in range(len(counts or range(4)))]
+    cells, heads = sum(h * w for h, w in shapes), pick(2, 8)
+    points = 2, pick(*queries) if queries else cells, heads, *([sum(counts)] if counts else [4, 4])
+    sizes = [2 * cells * heads * channels, 2 * math.prod(points), math.prod(points)]
+
+    def attend(joined, centres, shape_tensor):
+        """The three inputs are parts of one tensor, so that its gradient holds all of theirs."""
+        value, offsets, weights = joined.split(sizes)
+        return pyops.deformable_attention(
+            value.view(2, cells, heads, channels),
+            shape_tensor if shapes_as_tensor else shapes,
+            offsets.view(*points, 2).to(centres.dtype) / 16 + centres,
+            weights.view(points),
+            points_per_level=counts,
+        )
+
+    def make():
+        if spread:
+            centres = 0.5 + (torch.rand(*points, 2) - 0.5) * spread
+        else:
+            centres = cell_centres(shapes).view(cells, 1, 1, 1, 2)
+        offsets = torch.randn(sizes[1]) * (0 if spread else 1)
+        joined = torch.cat([torch.randn(sizes[0]), offsets, torch.rand(sizes[2])])
+        return joined, centres, torch.tensor(shapes)
+
+    return Workload(attend, make)
 
 
 @workload(one_class={"classes": 1}, many_classes={"classes": 80})

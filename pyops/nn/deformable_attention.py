@@ -1,0 +1,151 @@
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from pyops.ops._arguments import describe, sum_dtype
+from pyops.ops.deformable_attention import LevelShapes, deformable_attention
+
+_NAME = "MultiScaleDeformableAttention"
+
+
+class MultiScaleDeformableAttention(nn.Module):
+    """Deformable DETR's attention layer, in place of `mmcv.ops.MultiScaleDeformableAttention`.
+
+    It has that class's constructor, `forward`, `state_dict` and initial weights. `im2col_step`,
+    `norm_cfg` and `init_cfg` have no effect on the result, there or here.
+    """
+
+    def __init__(
+        self,
+        embed_dims: int = 256,
+        num_heads: int = 8,
+        num_levels: int = 4,
+        num_points: int = 4,
+        im2col_step: int = 64,
+        dropout: float = 0.1,
+        batch_first: bool = False,
+        norm_cfg: dict[str, Any] | None = None,
+        init_cfg: dict[str, Any] | None = None,
+        value_proj_ratio: float = 1.0,
+    ) -> None:
+        super().__init__()
+        value_dims = int(embed_dims * value_proj_ratio)
+        if num_heads < 1 or embed_dims % num_heads or value_dims % num_heads:
+            raise ValueError(
+                f"{_NAME}: num_heads must divide embed_dims and embed_dims * value_proj_ratio, "
+                f"got {num_heads}, {embed_dims} and {value_dims}"
+            )
+        self.embed_dims = embed_dims
+        self.num_heads = num_heads
+        self.num_levels = num_levels
+        self.num_points = num_points
+        self.im2col_step = im2col_step
+        self.batch_first = batch_first
+        self.norm_cfg = norm_cfg
+        self.init_cfg = init_cfg
+
+        points = num_heads * num_levels * num_points
+        self.dropout = nn.Dropout(dropout)
+        self.sampling_offsets = nn.Linear(embed_dims, 2 * points)
+        self.attention_weights = nn.Linear(embed_dims, points)
+        self.value_proj = nn.Linear(embed_dims, value_dims)
+        self.output_proj = nn.Linear(value_dims, embed_dims)
+        self.init_weights()
+
+    @torch.no_grad()
+    def init_weights(self) -> None:
+        """Each head looks in its own direction, with equal weights on points 1, 2, ... cells away."""
+        angles = torch.arange(self.num_heads, dtype=torch.float32) * (2 * math.pi / self.num_heads)
+        directions = torch.stack([angles.cos(), angles.sin()], dim=1)
+        directions /= directions.abs().amax(1, keepdim=True)
+        distances = torch.arange(1, self.num_points + 1).repeat(self.num_levels)
+        self.sampling_offsets.bias.copy_((directions[:, None] * distances[:, None]).flatten())
+        nn.init.zeros_(self.sampling_offsets.weight)
+        nn.init.zeros_(self.attention_weights.weight)
+        nn.init.zeros_(self.attention_weights.bias)
+        for projection in self.value_proj, self.output_proj:
+            nn.init.xavier_uniform_(projection.weight)
+            nn.init.zeros_(projection.bias)
+
+    def forward(
+        self,
+        query: Tensor,
+        key: Tensor | None = None,
+        value: Tensor | None = None,
+        identity: Tensor | None = None,
+        query_pos: Tensor | None = None,
+        key_padding_mask: Tensor | None = None,
+        reference_points: Tensor | None = None,
+        spatial_shapes: LevelShapes | None = None,
+        level_start_index: Tensor | None = None,
+        **kwargs: Any,
+    ) -> Tensor:
+        """`identity` plus what the queries attend to, in `query`'s shape.
+
+        Args:
+            query: [Q, N, embed_dims], or with `batch_first` [N, Q, embed_dims].
+            key: unused, as are further keywords.
+            value: [S, N, embed_dims], or with `batch_first` [N, S, embed_dims]. By default `query`.
+            identity: by default `query`. Older code calls it `residual`.
+            query_pos: added to `query`.
+            key_padding_mask: [N, S], true at the cells that are padding.
+            reference_points: [N, Q, levels, 2] as (x, y), or [N, Q, levels, 4] boxes as
+                (centre x, centre y, width, height). The map spans [0, 1].
+            spatial_shapes, level_start_index: as for `pyops.deformable_attention`.
+        """
+        if reference_points is None or spatial_shapes is None:
+            raise TypeError(f"{_NAME}: reference_points and spatial_shapes are required, got None")
+        value = query if value is None else value
+        identity = kwargs.get("residual", identity)
+        identity = query if identity is None else identity
+        if query_pos is not None:
+            query = query + query_pos
+        if not self.batch_first:
+            query, value = query.transpose(0, 1), value.transpose(0, 1)
+
+        projected = self.value_proj(value)
+        if key_padding_mask is not None:
+            projected = projected.masked_fill(key_padding_mask[..., None].bool(), 0)
+        weights = self.attention_weights(query).unflatten(2, (self.num_heads, -1)).softmax(3)
+        attended = deformable_attention(
+            projected.unflatten(2, (self.num_heads, -1)),
+            spatial_shapes,
+            self._locations(query, reference_points, spatial_shapes),
+            weights.unflatten(3, (self.num_levels, self.num_points)),
+            level_start_index=level_start_index,
+        )
+        output = self.output_proj(attended)
+        return self.dropout(output if self.batch_first else output.transpose(0, 1)) + identity
+
+    def _locations(self, query: Tensor, references: Tensor, shapes: LevelShapes) -> Tensor:
+        """[N, Q, heads, levels, points, 2], in at least float32."""
+        if references.dim() != 4 or references.shape[3] not in (2, 4):
+            raise ValueError(
+                f"{_NAME}: reference_points must have shape [N, Q, levels, 2 or 4], "
+                f"got {describe(references)}"
+            )
+        offsets = self.sampling_offsets(query).unflatten(2, (self.num_heads, -1))
+        offsets = offsets.to(sum_dtype(offsets))
+        if references.shape[3] == 4:
+            sizes = self._for_each_point(references[..., 2:])
+            offsets = offsets / (2 * self.num_points) * sizes
+        else:
+            if not isinstance(shapes, Tensor):
+                shapes = torch.tensor(shapes)
+            sides = shapes.to(offsets.device, non_blocking=shapes.is_cpu).flip(1)
+            offsets = offsets / self._for_each_point(sides[None, None])
+        locations = self._for_each_point(references[..., :2]) + offsets
+        return locations.unflatten(3, (self.num_levels, self.num_points, 2))
+
+    def _for_each_point(self, pairs: Tensor) -> Tensor:
+        """[N, Q, levels, 2] as [N, Q, 1, levels * points * 2]. Torch broadcasts pairs slowly."""
+        repeated = pairs[:, :, None, :, None].expand(-1, -1, 1, self.num_levels, self.num_points, 2)
+        return repeated.flatten(3)
+
+    def extra_repr(self) -> str:
+        return (
+            f"num_heads={self.num_heads}, num_levels={self.num_levels}, "
+            f"num_points={self.num_points}, batch_first={self.batch_first}"
+        )
