@@ -23,6 +23,8 @@ ALLOWANCE = 25e-6
 
 TORCHVISION = "torchvision"
 _LOSS = {COMPILED: 3, PLAIN: 5}
+_ATTENTION = {COMPILED: 15, PLAIN: 15, "torch-ms-deform-attn": 5}
+_ATTENTION_CASES = ("", "/forward", "/large", "/large_forward", "/decoder", "/decoder_forward")
 #: Further ratios, by kind of device, case and peer.
 FURTHER = {
     "cpu": {
@@ -32,6 +34,7 @@ FURTHER = {
         "roi_align/four_levels": {TORCHVISION: 15},
         "roi_pool": {TORCHVISION: 12},
         "roi_pool/fine": {TORCHVISION: 12},
+        **{f"deformable_attention{case}": _ATTENTION for case in _ATTENTION_CASES},
         "nms": {TORCHVISION: 10},
         "nms/batched": {TORCHVISION: 10},
         "paste_masks": {TORCHVISION: 10},

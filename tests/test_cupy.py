@@ -56,9 +56,12 @@ def xp(backend):
 def test_results_are_those_on_tensors(backend, xp):
     library, ops = xp
     maps, boxes, scores = backend(torch.rand(1, 3, 9, 9), random_boxes(5, 9, 9), torch.rand(5))
+    cells, shapes = backend(torch.rand(1, 12, 2, 4), torch.tensor([[3, 4]]))
+    points = backend(torch.rand(1, 5, 2, 1, 3, 2))
     for name, arguments in [
         ("roi_align", (maps, [boxes], 2)),
         ("nms", (boxes, scores, 0.3)),
+        ("deformable_attention", (cells, shapes, points, points[..., 0])),
         ("decode_heatmaps", (maps,)),
         ("cross_entropy", (maps, maps.argmax(1))),
         ("mask_iou", (maps[0] > 0.5, maps[0] > 0.3)),

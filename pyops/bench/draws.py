@@ -16,6 +16,7 @@ from pyops.bench.cases import (
     _inputs,
     confusion_matrix,
     cross_entropy,
+    deformable_attention,
     heatmaps,
     nms,
     paste_masks,
@@ -137,6 +138,32 @@ def _roi_pool(deal: Dealer) -> Build:
     style = deal.style(backward=True, module=True)
     stride = deal("stride", 1, 4, 16, 3.3, 11.7)
     return partial(roi_pool.pooling, style=style, stride=stride, **_regions(deal, style, 0))
+
+
+def _deformable_attention(deal: Dealer) -> Build:
+    style = deal.style(backward=True)
+    images, heads = deal("images", 1, 2, 3, 8), deal("heads", 1, 3, 8, 8, 16)
+    channels = deal("channels", 3, 16, 24, 32, 32, 64, 128)
+    points = deal("points", (4, 4, 4, 4), (4, 4, 4), (2,), (3, 6, 3), (8, 8), (1, 1, 1, 1, 1))
+    # The peers hold every sample, so the largest cases are smaller than other ops'.
+    samples = min(deal.work(35e6, style), 1e8)
+    queries = _count(samples / images / heads / channels / sum(points), 100_000)
+    is_decoder = deal("decoder", False, False, True)
+    cells = queries
+    if is_decoder:
+        queries = min(queries, 900)
+        cells = min(30 * queries, _count(3e7 / images / heads / channels, 30_000))
+    return partial(
+        deformable_attention.attention,
+        style=style,
+        size=deal.sides(0.75 * cells, 2),
+        images=images,
+        queries=queries if is_decoder else None,
+        heads=heads,
+        channels=channels,
+        points=points,
+        placement=deal("placement", "near", "near", "near", "piled"),
+    )
 
 
 def _nms(deal: Dealer, batched: bool = False) -> Build:
@@ -290,6 +317,7 @@ OPS: dict[str, Callable[[Dealer], Build]] = {
     "roi_align": _roi_align,
     "multiscale_roi_align": _multiscale_roi_align,
     "roi_pool": _roi_pool,
+    "deformable_attention": _deformable_attention,
     "nms": _nms,
     "batched_nms": partial(_nms, batched=True),
     "paste_masks": _paste_masks,

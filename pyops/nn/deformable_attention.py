@@ -56,7 +56,7 @@ class MultiScaleDeformableAttention(nn.Module):
 
     @torch.no_grad()
     def init_weights(self) -> None:
-        """Each head looks in its own direction, with equal weights on points 1, 2, ... cells away."""
+        """Each head looks its own way, with equal weights on points 1, 2, ... cells away."""
         angles = torch.arange(self.num_heads, dtype=torch.float32) * (2 * math.pi / self.num_heads)
         directions = torch.stack([angles.cos(), angles.sin()], dim=1)
         directions /= directions.abs().amax(1, keepdim=True)
@@ -121,11 +121,8 @@ class MultiScaleDeformableAttention(nn.Module):
 
     def _locations(self, query: Tensor, references: Tensor, shapes: LevelShapes) -> Tensor:
         """[N, Q, heads, levels, points, 2], in at least float32."""
-        if references.dim() != 4 or references.shape[3] not in (2, 4):
-            raise ValueError(
-                f"{_NAME}: reference_points must have shape [N, Q, levels, 2 or 4], "
-                f"got {describe(references)}"
-            )
+        if not torch.jit.is_tracing():
+            self._check_levels(query, references, shapes)
         offsets = self.sampling_offsets(query).unflatten(2, (self.num_heads, -1))
         offsets = offsets.to(sum_dtype(offsets))
         if references.shape[3] == 4:
@@ -138,6 +135,20 @@ class MultiScaleDeformableAttention(nn.Module):
             offsets = offsets / self._for_each_point(sides[None, None])
         locations = self._for_each_point(references[..., :2]) + offsets
         return locations.unflatten(3, (self.num_levels, self.num_points, 2))
+
+    def _check_levels(self, query: Tensor, references: Tensor, shapes: LevelShapes) -> None:
+        if len(shapes) != self.num_levels:
+            raise ValueError(
+                f"{_NAME}: spatial_shapes must have {self.num_levels} levels, got {len(shapes)}"
+            )
+        leading = query.shape[0], query.shape[1], self.num_levels
+        fits = references.dim() == 4 and references.shape[3] in (2, 4)
+        pairs = zip(references.shape, leading, strict=False)
+        if not fits or any(size != wanted and size != 1 for size, wanted in pairs):
+            raise ValueError(
+                f"{_NAME}: reference_points must have shape {list(leading)} and then 2 or 4, "
+                f"got {describe(references)}"
+            )
 
     def _for_each_point(self, pairs: Tensor) -> Tensor:
         """[N, Q, levels, 2] as [N, Q, 1, levels * points * 2]. Torch broadcasts pairs slowly."""

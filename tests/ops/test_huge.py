@@ -84,6 +84,27 @@ def test_labels_in_one_huge_image(backend):
         pyops.confusion_matrix(labels, labels, 2)
 
 
+@pytest.mark.parametrize("large", ["value", "output"])
+def test_deformable_attention(backend, large):
+    cells, queries = (2**16, 50) if large == "value" else (64, 2**16)
+    shapes = [(cells // 8, 8)]
+    if large == "value":
+        value = batch(backend, 130, cells, 2, 128)
+    else:
+        value = backend(torch.randn(130, cells, 2, 128).half())
+    locations = backend(torch.rand(130, queries, 2, 1, 1, 2))
+    weights = backend(torch.rand(130, queries, 2, 1, 1) / 64)
+
+    def last_image(count):
+        leaves = [t[-count:].detach().requires_grad_() for t in (value, locations, weights)]
+        output = pyops.deformable_attention(leaves[0], shapes, *leaves[1:])
+        gradients = torch.autograd.grad(output, leaves, output.detach())
+        return [result[-1].clone() for result in (output.detach(), *gradients)]
+
+    assert 129 * 256 * max(cells, queries) > 2**31
+    assert_same(last_image(130), last_image(1))
+
+
 def test_heatmaps(backend):
     maps, rois = batch(backend, 1930, 17, 256, 256), backend(random_boxes(1930, 20, 20))
     for function in (

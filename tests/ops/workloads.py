@@ -11,6 +11,8 @@ import torch
 import torch.nn.functional as F
 
 import pyops
+from pyops.bench.cases.deformable_attention import cell_centres
+from pyops.ops._arguments import sum_dtype
 from tests.ops.samples import Sample, random_boxes
 
 WORKLOADS = {}
@@ -51,12 +53,6 @@ def _regions(count, height, width, objects=None):
     if objects is None:
         return random_boxes(count, height, width, images=2)
     return _clustered(count, random_boxes(objects, height, width, images=2))
-
-
-def cell_centres(shapes):
-    """[cells, 2] as (x, y) in [0, 1], for levels of these (height, width)."""
-    axes = [[(torch.arange(side) + 0.5) / side for side in shape] for shape in shapes]
-    return torch.cat([torch.cartesian_prod(*own).flip(1) for own in axes])
 
 
 def _blobs(count, height, width, cell=6):
@@ -146,7 +142,7 @@ def deformable_attention(
         return pyops.deformable_attention(
             value.view(2, cells, heads, channels),
             shape_tensor if shapes_as_tensor else shapes,
-            offsets.view(*points, 2).to(centres.dtype) / 16 + centres,
+            offsets.view(*points, 2).to(sum_dtype(joined)) / 16 + centres,
             weights.view(points),
             points_per_level=counts,
         )

@@ -7,6 +7,7 @@ from pyops.bench.case import Case
 from pyops.bench.cases import (
     confusion_matrix,
     cross_entropy,
+    deformable_attention,
     detectors,
     evaluation,
     heatmaps,
@@ -22,6 +23,7 @@ from pyops.bench.cases import (
 _FAMILIES = (
     roi_align,
     roi_pool,
+    deformable_attention,
     nms,
     paste_masks,
     resize_masks,
