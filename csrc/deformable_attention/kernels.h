@@ -15,7 +15,8 @@ struct Level {
 };
 
 // Kernels are called only if no size is zero, though a level may have no cells or no points. Cells,
-// points and heads * channels are each at most 2^30. Tensors are aligned only to their elements.
+// queries * points and heads * channels are each at most 2^30, and channels at most 2^24. Tensors
+// are aligned only to their elements.
 struct Problem {
   // [N, cells, heads, channels]. Channels are adjacent, and the other strides are arbitrary.
   View value;

@@ -8,6 +8,7 @@ namespace pyops::deformable_attention {
 namespace {
 
 constexpr const char* kOp = "deformable_attention";
+constexpr int64_t kMaxChannels = 1 << 24;
 
 // The levels' shapes are either a tensor, with or without `starts`, or `sides`: each height and
 // width in turn. Without `points_per_level`, locations and weights have an axis for the levels.
@@ -59,6 +60,8 @@ class CheckedProblem {
                       view.size[2] * view.size[3] <= kMaxItems,
                   "value must have S and heads * D of at most ", kMaxItems, ", got shape ",
                   ShapeOf{value});
+    call_.require(view.size[3] <= kMaxChannels, "value must have D of at most ", kMaxChannels,
+                  ", got shape ", ShapeOf{value});
     if (view.size[3] > 1 && view.stride[3] != 1) {
       view = call_.view(call_.copy(value, view.dtype), "value", 4, kAxes);
     }
@@ -83,9 +86,9 @@ class CheckedProblem {
                   counts ? "points_per_level" : "sampling_locations", " must have the ",
                   count_shapes(arguments), " levels of spatial_shapes, got ", level_count);
     const double points = counts ? double(shape[3]) : double(shape[3]) * double(shape[4]);
-    call_.require(points <= kMaxItems && level_count <= kMaxLevels,
-                  "sampling_locations must have at most ", kMaxLevels, " levels and ", kMaxItems,
-                  " points, got ", level_count, " and ", points);
+    call_.require(std::max<double>(shape[1], 1) * points <= kMaxItems && level_count <= kMaxLevels,
+                  "sampling_locations must have at most ", kMaxLevels, " levels, and ", kMaxItems,
+                  " points for all the queries of a head, got shape ", ShapeOf{locations});
     divide_points(counts ? *counts : Shape(level_count, shape[4]), int(points));
 
     problem.locations = point_view(locations, "sampling_locations", 2 * int64_t(points));

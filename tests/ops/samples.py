@@ -81,7 +81,11 @@ def _heatmaps():
 def _attention(cells, channels, *points):
     """A value, locations of which some are off the map, and weights."""
     queries = 2, 7, 3, *points
-    return torch.randn(2, cells, 3, channels), torch.rand(*queries, 2) * 1.4 - 0.2, torch.rand(queries)
+    return (
+        torch.randn(2, cells, 3, channels),
+        torch.rand(*queries, 2) * 1.4 - 0.2,
+        torch.rand(queries),
+    )
 
 
 def _constant(function, make, **options):

@@ -221,6 +221,18 @@ def test_wrong_arguments(backend, name, wrong, message):
         pyops.deformable_attention(**arguments)
 
 
+@pytest.mark.parametrize(
+    ("queries", "channels", "message"),
+    [(2**29 + 1, 1, "points for all the queries"), (1, 2**24 + 1, "D of at most")],
+)
+def test_sizes_past_the_limits_are_refused_before_any_copy(queries, channels, message):
+    one, points = torch.ones(()), (1, queries, 1, 1, 2)
+    with pytest.raises(ValueError, match=message):
+        pyops.deformable_attention(
+            one.expand(1, 1, 1, channels), [(1, 1)], one.expand(*points, 2), one.expand(points)
+        )
+
+
 @pytest.mark.parametrize("counts", [[2, 2, 1], [2, 2, 3], [7, -1, 0], [2**63 - 1, 2**63 - 1, 8]])
 def test_counts_must_add_up(counts):
     with pytest.raises(ValueError, match="add up to the 6 points"):
