@@ -64,6 +64,9 @@ def deformable_attention(source):
         source.place(upstream),
     )
 
+    if value.dtype != torch.float64:  # Float64 locations and weights are then read as float32.
+        actual = [t.float() if t.dtype == torch.float64 else t for t in actual]
+
     def expected(step=(0, 0)):
         value, locations, weights = [t.to(sum_dtype(inputs[0])).double() for t in inputs]
         return _with_gradients(
@@ -80,4 +83,4 @@ def deformable_attention(source):
         assert_agrees(actual, expected(), map(expected, steps), magnitude)
 
 
-CALLS = [deformable_attention]
+CALLS = (deformable_attention,)

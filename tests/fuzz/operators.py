@@ -36,7 +36,7 @@ def _spoilt_tensor(source, tensor):
 def _spoilt(source, value):
     if isinstance(value, Tensor):
         return _spoilt_tensor(source, value)
-    if isinstance(value, (list, tuple)):
+    if isinstance(value, (list, tuple)) and value:
         return source.one_of([], [*value, *value], [*value[1:], _spoilt(source, value[0])])
     if isinstance(value, bool):
         return not value
