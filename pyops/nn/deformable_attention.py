@@ -108,12 +108,12 @@ class MultiScaleDeformableAttention(nn.Module):
         projected = self.value_proj(value)
         if key_padding_mask is not None:
             projected = projected.masked_fill(key_padding_mask[..., None].bool(), 0)
-        weights = self.attention_weights(query).unflatten(2, (self.num_heads, -1)).softmax(3)
+        weights = self._by_head(self.attention_weights(query)).softmax(3)
         attended = deformable_attention(
-            projected.unflatten(2, (self.num_heads, -1)),
+            self._by_head(projected),
             spatial_shapes,
             self._locations(query, reference_points, spatial_shapes),
-            weights.unflatten(3, (self.num_levels, self.num_points)),
+            weights.reshape(*weights.shape[:3], self.num_levels, self.num_points),
             level_start_index=level_start_index,
         )
         output = self.output_proj(attended)
@@ -123,7 +123,7 @@ class MultiScaleDeformableAttention(nn.Module):
         """[N, Q, heads, levels, points, 2], in at least float32."""
         if not torch.jit.is_tracing():
             self._check_levels(query, references, shapes)
-        offsets = self.sampling_offsets(query).unflatten(2, (self.num_heads, -1))
+        offsets = self._by_head(self.sampling_offsets(query))
         offsets = offsets.to(sum_dtype(offsets))
         if references.shape[3] == 4:
             sizes = self._for_each_point(references[..., 2:])
@@ -134,7 +134,12 @@ class MultiScaleDeformableAttention(nn.Module):
             sides = shapes.to(offsets.device, non_blocking=shapes.is_cpu).flip(1)
             offsets = offsets / self._for_each_point(sides[None, None])
         locations = self._for_each_point(references[..., :2]) + offsets
-        return locations.unflatten(3, (self.num_levels, self.num_points, 2))
+        return locations.reshape(*locations.shape[:3], self.num_levels, self.num_points, 2)
+
+    def _by_head(self, features: Tensor) -> Tensor:
+        """Splits the last of three axes. `unflatten` would fix the others in a traced ONNX file."""
+        images, rows, channels = features.shape
+        return features.reshape(images, rows, self.num_heads, channels // self.num_heads)
 
     def _check_levels(self, query: Tensor, references: Tensor, shapes: LevelShapes) -> None:
         if len(shapes) != self.num_levels:
