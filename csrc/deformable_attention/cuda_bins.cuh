@@ -1,0 +1,50 @@
+// Each head's points, sorted into bins by where they lie, so that a cell can find the points that
+// touch it. A bin is the square between the centres of four cells, and its points have those cells
+// as their taps. Within a bin, points keep the order that they have in the arguments.
+#pragma once
+
+#include "deformable_attention/cuda_levels.cuh"
+
+namespace pyops::deformable_attention {
+
+// A level has bins all round its edge as well.
+PYOPS_INLINE int count_bins(const Level& level) { return (level.height + 1) * (level.width + 1); }
+
+// The bin whose top left tap is there. Both are from -1 on.
+PYOPS_INLINE int bin_at(const Level& level, int top, int left) {
+  return (top + 1) * (level.width + 1) + left + 1;
+}
+
+// Where a level's bins start among a head's. The host may not know the shapes, but no level with
+// cells has more than 2 * cells + 2 bins.
+PYOPS_INLINE int64_t first_bin(int cells_before, int levels_before) {
+  return 2 * (int64_t(cells_before) + levels_before);
+}
+
+template <class A>
+struct alignas(16) BinnedPoint {
+  Fractions<A> fractions;
+  A weight;
+  int query;
+};
+
+// Work that follows the number of points is handed out in windows of a head's sorted list.
+constexpr int kWindow = 32;
+constexpr unsigned kNoBin = 0xffffffff;
+
+template <class A>
+struct Bins {
+  int64_t points_per_head, bins_per_head, windows_per_head;
+  BinnedPoint<A>* points;  // Those that miss the map are in no bin, and are not written.
+  Range* ranges;           // Each bin's positions in its head's points.
+  unsigned* window_bins;   // The bin of each window's first point, or kNoBin.
+};
+
+// The bytes of working memory that `sort_into_bins` needs.
+int64_t sorting_bytes(const Problem& problem);
+
+template <class A>
+Bins<A> sort_into_bins(const Problem& problem, const LevelTable& levels, void* working_memory,
+                       Context& context);
+
+}  // namespace pyops::deformable_attention
