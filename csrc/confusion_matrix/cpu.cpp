@@ -10,18 +10,21 @@ using namespace cpu;
 
 constexpr double kCostPerLogit = 0.12, kCostPerLabel = 0.7;
 
+// Writes the argmax of each of the tile's pixels to `classes`. `read` is the one that `Sweep::run`
+// passes to its visitor.
 template <class A, class Read>
-PYOPS_INLINE void pick_classes(const Tile<A>& tile, Read read, int* classes, Prefetcher next = {}) {
+PYOPS_INLINE void pick_classes(const Tile<A>& tile, Read read, int* classes,
+                               Prefetcher prefetcher = {}) {
   Best<Vec<A>> best[kTileVectors<A>];
   for (int v = 0; v < tile.vectors(); ++v) best[v] = {broadcast(-kInfinity<A>), Vec<A>{}};
   read([&](int v, int first, auto count, auto logit) {
-    next.step();
-    Best<Vec<A>> own = best[v];
+    prefetcher.step();
+    Best<Vec<A>> running = best[v];
     PYOPS_UNROLL
     for (int j = 0; j < kGroup; ++j) {
-      if (j < count) own.offer(logit(j), broadcast(A(first + j)));
+      if (j < count) running.offer(logit(j), broadcast(A(first + j)));
     }
-    best[v] = own;
+    best[v] = running;
   });
   for (int v = 0; v < tile.vectors(); ++v) {
     store_bits(classes + v * kLanes<A>,
@@ -29,25 +32,28 @@ PYOPS_INLINE void pick_classes(const Tile<A>& tile, Read read, int* classes, Pre
   }
 }
 
-// Counts in tables of each worker's own. With more bins than pixels it lists the pixels' bins
-// instead.
+// Each worker counts in a private histogram, and `finish` adds them up. If there are more bins than
+// pixels, clearing the histograms would dominate, so the pixels' bin numbers are listed instead.
 class Counter {
  public:
   Counter(const Problem& problem, Context& context, const Tasks& tasks)
       : problem_(problem), latch_(context.latch), workers_(tasks.workers()) {
     const View& map = problem.target.values;
     const int64_t pixels = map.size[0] * map.size[2] * map.size[3];
-    constexpr int kPart = 1 << 16;
-    Tasks(ceil_div(problem.bins(), kPart), 0.2 * problem.bins(), 16).run([&](int64_t part, int) {
-      const int64_t first = part * kPart;
-      std::fill_n(problem.counts + first, std::min<int64_t>(kPart, problem.bins() - first), 0);
-    });
+    constexpr int kBinsPerTask = 1 << 16;
+    Tasks(ceil_div(problem.bins(), kBinsPerTask), 0.2 * problem.bins(), 16)
+        .run([&](int64_t part, int) {
+          const int64_t first = part * kBinsPerTask;
+          std::fill_n(problem.counts + first,
+                      std::min<int64_t>(kBinsPerTask, problem.bins() - first), 0);
+        });
     if (problem.bins() > pixels / workers_) {
       list_ = context.scratch<int>(pixels);
       return;
     }
-    // An increment waits for the last one of its bin, so neighbours count in different copies.
-    copies_ = problem.bins() <= kMostCopiedBins ? kCopies : 1;
+    // Neighbouring pixels often share a bin, and each increment would wait for the previous store.
+    // So they count in different copies of the histogram.
+    copies_ = problem.bins() <= kMaxCopiedBins ? kCopies : 1;
     table_size_ = ceil_div(int64_t(problem.bins() + 1) * copies_, 8) * 8;
     tables_ = context.scratch<int64_t>(table_size_ * workers_);
     std::fill_n(tables_, table_size_ * workers_, 0);
@@ -71,14 +77,16 @@ class Counter {
 
     if (copies_ == kCopies) {
       int64_t* const table = table_of(worker);
-      // Without logits to sweep, this is the only work behind which the next labels can arrive.
+      // With logits, `pick_classes` prefetches the next tile's labels. Without them, this loop
+      // does.
       const bool has_logits = problem.logits.classes() > 0;
-      Prefetcher next[2];
-      if (!has_logits)
-        next[0] = tile.next_labels(problem.target.values),
-        next[1] = tile.next_labels(problem.prediction.values);
+      Prefetcher prefetchers[2];
+      if (!has_logits) {
+        prefetchers[0] = tile.next_labels(problem.target.values);
+        prefetchers[1] = tile.next_labels(problem.prediction.values);
+      }
       for (int i = 0; i < entries; i += kCopies) {
-        if (i % kLanes<A> == 0) next[0].step(), next[1].step();
+        if (i % kLanes<A> == 0) prefetchers[0].step(), prefetchers[1].step();
         PYOPS_UNROLL
         for (int copy = 0; copy < kCopies; ++copy) ++table[bins[i + copy] * kCopies + copy];
       }
@@ -103,9 +111,9 @@ class Counter {
   }
 
  private:
-  static constexpr int kCopies = 4, kMostCopiedBins = 2048;
+  static constexpr int kCopies = 4, kMaxCopiedBins = 2048;
 
-  // A table starts at the bin of kIgnored, which is never read.
+  // Index kIgnored (-1) is a valid bin that is never read, so ignored pixels need no branch.
   int64_t* table_of(int worker) const {
     return tables_ + worker * table_size_ - kIgnored * copies_;
   }

@@ -1,5 +1,6 @@
-// Argmax and the confusion matrix on CUDA. A thread merges its runs of equal pairs, so that skewed
-// labels do not queue on one bin, and adds them to 32-bit bins in shared memory where those fit.
+// Argmax and the confusion matrix on CUDA. A block counts in 32-bit bins in shared memory if they
+// fit. A thread adds a run of pixels with the same bin in one atomic, because a dominant class
+// would otherwise serialize the atomics.
 #include "common/cuda/logits.cuh"
 #include "confusion_matrix/kernels.h"
 
@@ -8,7 +9,8 @@ namespace {
 
 using namespace cuda;
 
-// Each block ends by adding its bins to the matrix, so there are few, and enough for 32-bit bins.
+// Each block ends by adding its bins to the global matrix, so fewer blocks mean fewer atomics. With
+// this many, a block's counts still fit 32 bits.
 constexpr int kMaxBlocks = 1024;
 constexpr int kLabelThreads = 256;
 constexpr int kLabelsPerThread = 16;
@@ -19,7 +21,8 @@ struct Params {
   int bins_offset;  // In shared memory, or negative if the bins do not fit.
 };
 
-// Every thread of the block makes one, and calls `finish`.
+// A thread's part of the histogram. Every thread of the block must construct one and call `finish`,
+// because both have a barrier.
 class Counter {
  public:
   __device__ __forceinline__ explicit Counter(const Params& params) : params_(params) {
@@ -32,16 +35,18 @@ class Counter {
     const int bin = params_.problem.bin(truth, predicted);
     if (bin != bin_) {
       flush();
-      bin_ = bin, run_ = 0;
-      if (bin == params_.problem.wrong_bin() && wrong_ < 0) wrong_ = pixel, in_target_ = truth < 0;
+      bin_ = bin, run_length_ = 0;
+      if (bin == params_.problem.wrong_bin() && wrong_pixel_ < 0)
+        wrong_pixel_ = pixel, wrong_in_target_ = truth < 0;
     }
-    ++run_;
+    ++run_length_;
   }
 
   __device__ __forceinline__ void finish() {
     flush();
     const Problem& problem = params_.problem;
-    report_first(params_.latch, in_target_ ? problem.target : problem.prediction, wrong_);
+    report_first(params_.latch, wrong_in_target_ ? problem.target : problem.prediction,
+                 wrong_pixel_);
     __syncthreads();
     for (int bin = threadIdx.x; bin < shared_bins(); bin += blockDim.x) {
       if (const unsigned count = shared()[bin]) add_to_matrix(bin, count);
@@ -60,15 +65,15 @@ class Counter {
   }
   __device__ __forceinline__ void flush() const {
     if (bin_ == kIgnored) return;
-    if (params_.bins_offset < 0) return add_to_matrix(bin_, run_);
-    atomicAdd(shared() + bin_, run_);
+    if (params_.bins_offset < 0) return add_to_matrix(bin_, run_length_);
+    atomicAdd(shared() + bin_, run_length_);
   }
 
   const Params& params_;
   int bin_ = kIgnored;
-  unsigned run_ = 0;
-  int64_t wrong_ = -1;
-  bool in_target_ = false;
+  unsigned run_length_ = 0;
+  int64_t wrong_pixel_ = -1;
+  bool wrong_in_target_ = false;
 };
 
 // Calls f(i, class) for each of the thread's pixels.
@@ -141,9 +146,11 @@ __global__ void __launch_bounds__(kLabelThreads, 2)
   const int64_t width = problem.target.values.size[3], runs = runs_per_image(problem);
   Counter counter(params);
   const int64_t first = blockIdx.x * kLabelThreads + threadIdx.x, step = gridDim.x * kLabelThreads;
-  const int64_t images_on = step / runs, runs_on = step % runs;
+  // A grid-stride loop over (image, run), which carries by hand to avoid a 64-bit division in each
+  // step.
+  const int64_t image_step = step / runs, run_step = step % runs;
   for (int64_t n = first / runs, run = first % runs; n < problem.target.values.size[0];
-       run += runs_on, n += images_on + (run >= runs), run -= run >= runs ? runs : 0) {
+       run += run_step, n += image_step + (run >= runs), run -= run >= runs ? runs : 0) {
     const int64_t x = run * kLabelsPerThread;
     const int count = int(std::min<int64_t>(width - x, int(kLabelsPerThread)));
     int truth[kLabelsPerThread], predicted[kLabelsPerThread];
@@ -166,11 +173,12 @@ void argmax(const Logits& logits, int64_t* classes, Context& context) {
 
 void count(const Problem& problem, Context& context) {
   fill_bytes(context, problem.counts, 0, problem.bins() * sizeof(int64_t));
-  const auto start = [&](void (*kernel)(Params), int64_t blocks, int threads, int own_bytes) {
-    const int64_t with_bins = own_bytes + int64_t(problem.bins()) * sizeof(unsigned);
-    const bool fit = with_bins <= kMaxSharedBytes;
+  const auto start = [&](void (*kernel)(Params), int64_t blocks, int threads, int staging_bytes) {
+    const int64_t with_bins = staging_bytes + int64_t(problem.bins()) * sizeof(unsigned);
+    const bool bins_fit = with_bins <= kMaxSharedBytes;
     launch(context, kernel, std::min<int64_t>(blocks, kMaxBlocks), 1, threads,
-           fit ? with_bins : own_bytes, Params{problem, context.latch, fit ? own_bytes : -1});
+           bins_fit ? with_bins : staging_bytes,
+           Params{problem, context.latch, bins_fit ? staging_bytes : -1});
   };
   if (problem.logits.classes() == 0) {
     const int64_t runs = problem.target.values.size[0] * runs_per_image(problem);

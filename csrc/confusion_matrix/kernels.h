@@ -9,13 +9,13 @@ struct Problem {
   Logits logits;      // Absent if `prediction` is given.
   Labels prediction;  // Absent if `logits` are given.
   Labels target;
-  // The C x C matrix, then the number of pixels that a wrong value has kept out of it.
+  // The C x C matrix, followed by the number of pixels that were skipped for a wrong label.
   int64_t* counts;
 
-  // Where a pixel is counted, or kIgnored. Labels are as `Labels::classify` gives them.
+  // The index in `counts` for a pixel, or kIgnored. Labels are as `Labels::classify` gives them.
   PYOPS_INLINE int bin(int truth, int predicted) const {
-    const int known = (truth | predicted) < 0 ? wrong_bin() : truth * target.classes + predicted;
-    return truth == kIgnored ? kIgnored : known;
+    const int index = (truth | predicted) < 0 ? wrong_bin() : truth * target.classes + predicted;
+    return truth == kIgnored ? kIgnored : index;
   }
   PYOPS_INLINE int wrong_bin() const { return target.classes * target.classes; }
   PYOPS_INLINE int bins() const { return wrong_bin() + 1; }

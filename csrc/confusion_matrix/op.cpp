@@ -4,7 +4,7 @@
 namespace pyops::confusion_matrix {
 namespace {
 
-// Bins are numbered in 32 bits. The matrix is 8 GiB by then.
+// Bins are indexed by 32-bit integers. At this limit the matrix takes 8 GiB.
 constexpr int64_t kMaxCountedClasses = 1 << 15;
 
 Tensor upsample_argmax(const Tensor& input, int64_t height, int64_t width, bool align_corners) {

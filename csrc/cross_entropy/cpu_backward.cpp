@@ -1,4 +1,5 @@
-// The loss's gradient on the CPU. With forward's statistics each logit needs no other.
+// The loss's gradient on the CPU. Given forward's statistics, each logit's gradient is independent
+// of the others.
 #include "cross_entropy/cpu_gradient.h"
 
 namespace pyops::cross_entropy {
@@ -14,9 +15,11 @@ int64_t row_size(const Logits& logits) {
   return ceil_div(logits.classes(), kBlock) * block_size(logits);
 }
 
-// The transpose of RowPair::stretch for one row: adds `count` classes' vectors to a block's cells.
+// The backward of RowPair::stretch for one row: adds the gradients of a vector of pixels, for
+// `count` classes, to the cells that those pixels were interpolated from.
 template <class A>
-PYOPS_INLINE void shrink(const Columns<A>& columns, const Vec<A>* classes, int count, A* block) {
+PYOPS_INLINE void scatter_columns(const Columns<A>& columns, const Vec<A>* classes, int count,
+                                  A* block) {
   for (int c = 0; c < count; c += kLanes<A>) {
     Vec<A> square[kLanes<A>];
     PYOPS_UNROLL
@@ -36,12 +39,13 @@ PYOPS_INLINE void shrink(const Columns<A>& columns, const Vec<A>* classes, int c
   }
 }
 
-// Adds a resized tile's gradient to `sums`, the two rows that it lies between.
+// Adds a resized tile's gradient to `sums`, the gradients of the two rows of logits that the tile
+// lies between.
 template <class T, class A>
 PYOPS_FLATTEN void add_tile(const Problem& problem, const RowPair<T>& pair,
                             const Columns<A>* columns, const Tile<A>& tile, A* const (&sums)[2]) {
   const Logits& logits = problem.logits;
-  const Weighting<A> options(problem);
+  const Weighting<A> weighting(problem);
   Gradient<Vec<A>> gradients[kTileVectors<A>];
   read_gradients(problem, tile, gradients);
   const auto fractions = row_fractions(logits, tile);
@@ -51,27 +55,28 @@ PYOPS_FLATTEN void add_tile(const Problem& problem, const RowPair<T>& pair,
     const Columns<A>& samples = columns[tile.x / kLanes<A> + v];
     for (int first = 0; first < logits.classes(); first += kBlock) {
       const int count = std::min(kBlock, logits.classes() - first);
-      Vec<A> values[2][kBlock], pulled[2][kBlock];
+      Vec<A> values[2][kBlock], row_grads[2][kBlock];
       pair.stretch(samples, first, count, values);
-      for (int j = 0; j < count; ++j) pulled[0][j] = pulled[1][j] = Vec<A>{};
+      for (int j = 0; j < count; ++j) row_grads[0][j] = row_grads[1][j] = Vec<A>{};
       for (int row = 0; row < tile.rows; ++row) {
         const Gradient<Vec<A>> gradient = gradients[row * per_row + v];
         const A fraction = fractions[row];
         for (int j = 0; j < count; ++j) {
           const Vec<A> value =
-              gradient.at(first + j, interpolate(values[0][j], values[1][j], fraction), options);
-          pulled[0][j] = multiply_add(broadcast(1 - fraction), value, pulled[0][j]);
-          pulled[1][j] = add_weighted(pulled[1][j], fraction, value);
+              gradient.at(first + j, interpolate(values[0][j], values[1][j], fraction), weighting);
+          row_grads[0][j] = multiply_add(broadcast(1 - fraction), value, row_grads[0][j]);
+          row_grads[1][j] = add_weighted(row_grads[1][j], fraction, value);
         }
       }
       const int64_t block = first / kBlock * block_size(logits);
-      for (int i = 0; i < 2; ++i) shrink(samples, pulled[i], count, sums[i] + block);
+      for (int i = 0; i < 2; ++i) scatter_columns(samples, row_grads[i], count, sums[i] + block);
     }
   }
 }
 
-// Writes some rows of one image's gradient. The band above them is done again, for its share of
-// the first, so a row's sum is made in the same order however the rows are dealt out.
+// Writes some rows of one image's gradient. The band above the first row also contributes to it,
+// and is recomputed here. So each row is summed in the same order, however the rows are split
+// between threads.
 template <class T, class A>
 void write_rows(const Problem& problem, const Columns<A>* columns, int64_t n, Range rows,
                 A* memory) {

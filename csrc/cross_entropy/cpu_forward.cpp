@@ -9,54 +9,58 @@ namespace {
 
 constexpr double kCostPerLogit = 0.2, kCostPerLabel = 0.5;
 
-// A table with this many classes has them on the lanes, and not its few or far-apart pixels. The
-// sums round differently, so the choice must not depend on the layout.
+// From this many classes on, a classifier's logits are vectorized across classes, because it has
+// too few pixels to fill the lanes. The sums then round differently, so the choice depends only on
+// the shape, never on the layout.
 constexpr int kManyClasses = 128;
 
 // Sets one lane of `softmax` from a pixel's adjacent logits.
 template <class T, class A>
-PYOPS_INLINE void reduce_pixel(const T* logits, int classes, int label, const Weighting<A>& options,
-                               Softmax<cpu::Vec<A>>& softmax, int lane) {
+PYOPS_INLINE void reduce_pixel(const T* logits, int classes, int label,
+                               const Weighting<A>& weighting, Softmax<cpu::Vec<A>>& softmax,
+                               int lane) {
   using V = cpu::Vec<A>;
   constexpr int L = cpu::kLanes<A>, kChunk = 64 * L;
-  // As in Softmax it is finite, and a NaN shows in the sum.
+  // As in Softmax, the maximum is never -inf or NaN. A NaN logit makes the sum NaN.
   const A largest = std::max(std::numeric_limits<A>::lowest(), cpu::largest_of(logits, classes));
-  V sum{}, shortfall{}, weights{};
+  V sum{}, smoothing_sum{}, weight_sum{};
   for (int first = 0; first < classes; first += kChunk) {
-    V part{};
+    V chunk_sum{};
     for (int c = first; c < std::min(first + kChunk, classes); c += L) {
       cpu::prefetch(logits, c + 4096 / sizeof(T));
-      part += Math<V>::exp(cpu::load_up_to(logits + c, classes - c, -kInfinity<A>) - largest);
+      chunk_sum += Math<V>::exp(cpu::load_up_to(logits + c, classes - c, -kInfinity<A>) - largest);
     }
-    sum += part;
+    sum += chunk_sum;
   }
-  for (int c = 0; options.spread != 0 && c < classes; c += L) {
-    const V weight = weights_from(c, classes, options);
-    shortfall += weight * (largest - cpu::load_up_to(logits + c, classes - c, largest));
-    weights += weight;
+  for (int c = 0; weighting.smoothing_per_class != 0 && c < classes; c += L) {
+    const V weight = weights_from(c, classes, weighting);
+    smoothing_sum += weight * (largest - cpu::load_up_to(logits + c, classes - c, largest));
+    weight_sum += weight;
   }
   softmax.largest[lane] = largest, softmax.sum[lane] = cpu::lane_sum(sum);
-  softmax.picked[lane] = label < 0 ? A(0) : A(logits[label]);
-  if (options.spread == 0) return;
-  softmax.shortfall[lane] = cpu::lane_sum(shortfall), softmax.weights = cpu::lane_sum(weights);
+  softmax.target_logit[lane] = label < 0 ? A(0) : A(logits[label]);
+  if (weighting.smoothing_per_class == 0) return;
+  softmax.smoothing_sum[lane] = cpu::lane_sum(smoothing_sum),
+  softmax.weight_sum = cpu::lane_sum(weight_sum);
 }
 
-// `row` has room for one pixel's logits, unless they are adjacent already.
+// The softmax, and perhaps the gradient, of a classifier's logits, one pixel at a time. `row` is
+// scratch for one pixel's logits, used if they are not adjacent.
 template <class T, class A>
 [[gnu::noinline]] PYOPS_FLATTEN void reduce_table(const Problem& problem, const cpu::Tile<A>& tile,
                                                   const Targets<A>& targets, A* row,
                                                   Softmax<cpu::Vec<A>>* softmax) {
   constexpr int L = cpu::kLanes<A>;
   const View& map = problem.logits.values;
-  const Weighting<A> options(problem);
+  const Weighting<A> weighting(problem);
   const int classes = problem.logits.classes();
   for (int i = 0; i < tile.columns; ++i) {
     const T* logits = map.at<T>(tile.n, 0, 0, tile.x + i);
     if (map.stride[1] == 1) {
-      reduce_pixel(logits, classes, targets.labels[i], options, softmax[i / L], i % L);
+      reduce_pixel(logits, classes, targets.labels[i], weighting, softmax[i / L], i % L);
     } else {
       cpu::pack<1>(cpu::Strip<const T>{logits, 0, map.stride[1], 1, classes}, row);
-      reduce_pixel(row, classes, targets.labels[i], options, softmax[i / L], i % L);
+      reduce_pixel(row, classes, targets.labels[i], weighting, softmax[i / L], i % L);
     }
   }
   if (!problem.gradient.data) return;
@@ -66,65 +70,69 @@ template <class T, class A>
   write_gradient<T>(problem, tile, gradients, A(1));
 }
 
-// reduce(targets, softmax) adds the logits to the softmax of each of the tile's vectors.
+// Adds a tile's loss to `sums`, and writes its statistics. reduce(targets, softmax) must fill in
+// the softmax of each of the tile's vectors.
 template <class A, class Reduce>
 PYOPS_INLINE void add_tile(const Problem& problem, const cpu::Tile<A>& tile, Latch* latch,
                            Partial& sums, Reduce reduce) {
   using V = cpu::Vec<A>;
-  const Weighting<A> options(problem);
+  const Weighting<A> weighting(problem);
   const Targets<A> targets(problem, tile, latch);
   Softmax<V> softmax[cpu::kTileVectors<A>];
   for (int v = 0; v < tile.vectors(); ++v) softmax[v].start();
   reduce(targets, softmax);
 
-  A* const largest = static_cast<A*>(problem.statistics);
+  A* const maxima = static_cast<A*>(problem.statistics);
 
   V losses{};
   tile.for_each_vector([&](int v, int64_t y, int64_t x, int count) {
     const int64_t pixel = problem.logits.flat(tile.n, y, x);
-    const V loss = softmax[v].loss(targets[v], options);
+    const V loss = softmax[v].loss(targets[v], weighting);
     losses += loss;
-    if (largest) {
-      cpu::store_up_to(largest + pixel, count, softmax[v].largest);
-      cpu::store_up_to(largest + problem.logits.pixels() + pixel, count, softmax[v].sum);
+    if (maxima) {
+      cpu::store_up_to(maxima + pixel, count, softmax[v].largest);
+      cpu::store_up_to(maxima + problem.logits.pixels() + pixel, count, softmax[v].sum);
     }
     if (problem.reduction == Reduction::kNone) {
       cpu::store_up_to(static_cast<A*>(problem.loss) + pixel, count, loss);
     }
   });
   sums.loss += cpu::lane_sum(losses);
-  sums.share += targets.shares(tile);
+  sums.denominator += targets.denominator(tile);
 }
 
 Partial sum_of(const std::vector<Partial>& partials) {
   Partial sums{};
-  for (const Partial& partial : partials) sums.loss += partial.loss, sums.share += partial.share;
+  for (const Partial& partial : partials)
+    sums.loss += partial.loss, sums.denominator += partial.denominator;
   return sums;
 }
 
-// The mean's denominator from the labels alone, summed as the sweep sums it.
+// The mean's denominator, from the labels alone. It is summed in the sweep's order, so both give
+// the same bits.
 template <class A>
-double total_share(const Problem& problem) {
+double mean_denominator(const Problem& problem) {
   const cpu::FlatTiles<A> tiles(problem.logits.values);
   std::vector<Partial> partials(tiles.count());
   cpu::Tasks(tiles.count(), kCostPerLabel * problem.logits.pixels(), 64)
       .run([&](int64_t task, int) {
-        partials[task].share = Targets<A>(problem, tiles[task], nullptr).shares(tiles[task]);
+        partials[task].denominator =
+            Targets<A>(problem, tiles[task], nullptr).denominator(tiles[task]);
       });
-  return sum_of(partials).share;
+  return sum_of(partials).denominator;
 }
 
 // Resized logits exist only in registers, so they go through a running softmax.
 template <class T, class A = Acc<T>>
 Partial sweep_resized(const Problem& problem, Context& context) {
-  const Weighting<A> options(problem);
+  const Weighting<A> weighting(problem);
   const cpu::Sweep<T> sweep(problem.logits, kCostPerLogit);
   std::vector<Partial> partials(sweep.count());
   sweep.run_resized(context, [&](int64_t task, int, const cpu::Tile<A>& tile,
                                  auto read) PYOPS_FLATTEN {
     add_tile(problem, tile, context.latch, partials[task], [&](const auto& targets, auto* softmax) {
       read([&](int v, int first, auto count, auto logit) {
-        softmax[v].add(first, count, logit, targets.label(v), options);
+        softmax[v].add(first, count, logit, targets.label(v), weighting);
       });
     });
   });
@@ -172,8 +180,9 @@ void forward(const Problem& problem, Context& context) {
     const double class_weights =
         weights ? std::accumulate(weights, weights + classes, 0.0) : classes;
     if (problem.gradient.data) {  // Each pixel's gradient needs the totals.
-      const double share = problem.reduction == Reduction::kMean ? total_share<A>(problem) : 0;
-      finish<A>(problem, {0, share}, class_weights);
+      const double denominator =
+          problem.reduction == Reduction::kMean ? mean_denominator<A>(problem) : 0;
+      finish<A>(problem, {0, denominator}, class_weights);
     }
     const auto sweep = problem.logits.resized ? sweep_resized<T> : sweep_full_size<T>;
     finish<A>(problem, sweep(problem, context), class_weights);

@@ -1,5 +1,5 @@
-// The gradient of one tile of logits that are not resized, for backward and for a forward pass that
-// writes it on the way.
+// The gradient of one tile of logits that are not resized. Backward uses it, and so does a forward
+// pass that writes the gradient as it goes.
 #pragma once
 
 #include "cross_entropy/cpu_pixels.h"

@@ -8,18 +8,19 @@ namespace pyops::cross_entropy {
 
 // The weights of a vector of classes from `first` on, and 0 past the last.
 template <class A>
-PYOPS_INLINE cpu::Vec<A> weights_from(int first, int classes, const Weighting<A>& options) {
-  if (options.weights) return cpu::load_up_to(options.weights + first, classes - first);
+PYOPS_INLINE cpu::Vec<A> weights_from(int first, int classes, const Weighting<A>& weighting) {
+  if (weighting.weights) return cpu::load_up_to(weighting.weights + first, classes - first);
   return cpu::lane_numbers<A>() < A(classes - first) ? cpu::broadcast(A(1)) : cpu::Vec<A>{};
 }
 
-// Whether a gradient is too large to stay in the caches, and so is better written past them.
+// Whether the gradient is too large to stay in the caches, so that non-temporal stores are quicker.
 template <class T>
 bool is_streamed(const Logits& logits) {
   constexpr int64_t kStreamedBytes = 32 << 20;
   return logits.pixels() * logits.classes() >= kStreamedBytes / int64_t(sizeof(T));
 }
 
+// The labels, class weights and pixel weights of a tile.
 template <class A>
 class Targets {
   using V = cpu::Vec<A>;
@@ -32,7 +33,7 @@ class Targets {
       tile.report(latch, problem.target, std::find(labels, labels + entries, kWrong) - labels);
     }
     if (const A* weights = static_cast<const A*>(problem.weight)) {
-      // A pixel that has no class makes no use of its weight.
+      // An ignored or wrong pixel reads class 0's weight, which is never used.
       for (int i = 0; i < entries; ++i) class_weights_[i] = weights[std::max(labels[i], 0)];
     }
     if (has_pixel_weights_) tile.read(problem.pixel_weight, pixel_weights_);
@@ -50,9 +51,9 @@ class Targets {
   }
 
   // The tile's part of the mean's denominator.
-  PYOPS_INLINE A shares(const cpu::Tile<A>& tile) const {
+  PYOPS_INLINE A denominator(const cpu::Tile<A>& tile) const {
     V sums{};
-    for (int v = 0; v < tile.vectors(); ++v) sums += (*this)[v].share();
+    for (int v = 0; v < tile.vectors(); ++v) sums += (*this)[v].mean_weight();
     return cpu::lane_sum(sums);
   }
 
@@ -63,7 +64,7 @@ class Targets {
   bool has_class_weights_, has_pixel_weights_;
 };
 
-// The gradient of a reduced loss for an upstream gradient of 1. The totals must be there.
+// The gradient of a reduced loss for an upstream gradient of 1. `problem.totals` must be set.
 template <class V, class A = typename Math<V>::Scalar>
 PYOPS_INLINE Gradient<V> unit_gradient(const Problem& problem, const Target<V>& target,
                                        const Softmax<V>& softmax) {
@@ -71,29 +72,31 @@ PYOPS_INLINE Gradient<V> unit_gradient(const Problem& problem, const Target<V>& 
                          Weighting<A>(problem), Scaling<A>(*problem.totals));
 }
 
-// Returns a factor that every logit's gradient still lacks. A finite upstream gradient of a reduced
-// full-size loss comes last like this, so that scaling what forward wrote gives the same bits.
+// Fills `out` with the Gradient of each of the tile's vectors, and returns a factor by which the
+// caller must multiply every result. That factor is the upstream gradient of a reduced full-size
+// loss, if it is finite. Multiplying last gives the same bits as scaling the gradient that forward
+// wrote.
 template <class A>
 A read_gradients(const Problem& problem, const cpu::Tile<A>& tile, Gradient<cpu::Vec<A>>* out) {
   const Targets<A> targets(problem, tile, nullptr);
-  const Weighting<A> options(problem);
+  const Weighting<A> weighting(problem);
   const Scaling<A> scaling(*problem.totals);
   const A* largest = static_cast<const A*>(problem.statistics);
   const A* sum = largest + problem.logits.pixels();
   const bool reduced = problem.reduction != Reduction::kNone;
   const A scalar = reduced ? problem.upstream.read<A>(0) : A(1);
-  const bool comes_last = !problem.logits.resized && is_finite(scalar);
-  const auto shared = cpu::broadcast(comes_last ? A(1) : scalar);
+  const bool scales_last = !problem.logits.resized && is_finite(scalar);
+  const auto uniform_upstream = cpu::broadcast(scales_last ? A(1) : scalar);
   alignas(64) A upstream[cpu::kTilePixels];
   if (!reduced) tile.read(problem.upstream, upstream);
   tile.for_each_vector([&](int v, int64_t y, int64_t x, int count) {
     const int64_t pixel = problem.logits.flat(tile.n, y, x);
-    out[v] = Gradient<cpu::Vec<A>>::of(targets[v],
-                                       reduced ? shared : cpu::load(upstream + v * cpu::kLanes<A>),
-                                       cpu::load_up_to(largest + pixel, count, A(0)),
-                                       cpu::load_up_to(sum + pixel, count, A(1)), options, scaling);
+    out[v] = Gradient<cpu::Vec<A>>::of(
+        targets[v], reduced ? uniform_upstream : cpu::load(upstream + v * cpu::kLanes<A>),
+        cpu::load_up_to(largest + pixel, count, A(0)), cpu::load_up_to(sum + pixel, count, A(1)),
+        weighting, scaling);
   });
-  return comes_last ? scalar : A(1);
+  return scales_last ? scalar : A(1);
 }
 
 }  // namespace pyops::cross_entropy

@@ -1,6 +1,7 @@
 // The gradient of resized logits, without atomics. A block owns a tile of cells in a few classes.
 // A thread walks down one column of the pixels that touch the tile, summing in registers. At each
-// row of cells the columns' sums go through shared memory to the cells that they have weight on.
+// row of cells the columns' sums go through shared memory to the cells that they were interpolated
+// from.
 #include "cross_entropy/cuda_pixels.cuh"
 
 namespace pyops::cross_entropy {
@@ -10,16 +11,17 @@ using namespace cuda;
 
 constexpr int kThreads = 128;
 constexpr int kMaxTileRows = 8, kMaxTileColumns = 62;
-constexpr int kWantedBlocks = 1024;  // With fewer, tiles get fewer rows.
+constexpr int kWantedBlocks = 1024;  // Tiles are made shorter until there are this many.
 
-// For some GPUs the compiler needs more registers than five blocks would leave it.
+// Five blocks fit an SM without spilling registers only on sm_90.
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ == 900
 constexpr int kBlocksPerSm = 5;
 #else
 constexpr int kBlocksPerSm = 4;
 #endif
 
-// Classes go in fours: one access to shared memory moves a quad, and one branch skips it.
+// Classes are processed in quads of four, so that one 16-byte shared-memory access moves a quad and
+// one branch skips it.
 constexpr int kQuad = 4;
 template <class A>
 using Quad = Vector<A, kQuad>;
@@ -32,19 +34,21 @@ template <class A>
 struct Params {
   DeviceProblem<A> problem;
   ResizeAxis<A> down, across;
-  int rows, columns;  // Of a tile.
+  int rows, columns;  // The size of a tile, in cells.
 };
 
-// Where a thread's sums lie. The gaps spread the columns of neighbouring cells over the banks.
+// A thread's index into the shared sums. A gap after every eight threads avoids bank conflicts when
+// neighbouring cells read their columns.
 PYOPS_INLINE constexpr int slot_of(unsigned column) { return column + column / 8; }
 
 template <class A>
 struct Shared {
-  // Rows of cells use the two halves in turn, so that one barrier for each row is enough.
+  // Double-buffered by the parity of the row of cells, so that each row needs only one barrier.
   Quad<A> column_sums[2][kTileQuads<A>][slot_of(kThreads)];
   Quad<A> class_weights[kTileQuads<A>];
   A fractions[slot_of(kThreads)];
-  int first_rows[kMaxTileRows + 2], first_columns[kMaxTileColumns + 2];  // From one cell before.
+  // The first pixel of each row and column of cells, starting one cell before the tile.
+  int first_rows[kMaxTileRows + 2], first_columns[kMaxTileColumns + 2];
 };
 
 // Two arrays of Quads follow Shared, both by row, quad and column. The first has the logits of the
@@ -76,7 +80,7 @@ struct Pass {
   bool is_first, is_last;
 };
 
-// Piece `index` of those of length `step` that make up `total`.
+// Cuts [0, total) into pieces of length `step`, and returns piece `index`.
 __device__ __forceinline__ Range piece(int index, int step, int64_t total) {
   return {index * step, std::min((index + 1) * step, int(total))};
 }
@@ -85,23 +89,23 @@ __device__ __forceinline__ Range piece(int index, int step, int64_t total) {
 // cells are repeated. A warp takes a quad, and a lane takes a column.
 template <class T, class A>
 __device__ __forceinline__ void stage_logits(const Params<A>& params, const Tile& tile) {
-  constexpr int kBatch = 5;  // Rows whose loads are in flight together.
+  constexpr int kRowsInFlight = 5;
   const View& logits = params.problem.logits.values;
   const int quad = warp_index(), classes = tile.classes.size() - quad * kQuad;
   const int rows = tile.rows.size() + 2, pitch = params.columns + 2;
   if (quad >= kTileQuads<A>) return;
   for (int i = lane_index(); i < tile.columns.size() + 2; i += kWarp) {
     const int x = std::clamp(tile.columns.begin - 1 + i, 0, params.across.cells - 1);
-    const T* const top = logits.at<T>(tile.n, tile.classes.begin + quad * kQuad, 0, x);
+    const T* const column_start = logits.at<T>(tile.n, tile.classes.begin + quad * kQuad, 0, x);
 #pragma unroll 1
-    for (int first = 0; first < rows; first += kBatch) {
+    for (int first = 0; first < rows; first += kRowsInFlight) {
       const auto row = [&](int b) { return std::min(first + b, rows - 1); };
-      T values[kBatch][kQuad] = {};
-      unrolled<kBatch>(kBatch, [&](int b) {
+      T values[kRowsInFlight][kQuad] = {};
+      unrolled<kRowsInFlight>(kRowsInFlight, [&](int b) {
         const int y = std::clamp(tile.rows.begin - 1 + row(b), 0, params.down.cells - 1);
-        Elements{y * logits.stride[2], logits.stride[1], classes}.read<T>(top, values[b]);
+        Elements{y * logits.stride[2], logits.stride[1], classes}.read<T>(column_start, values[b]);
       });
-      unrolled<kBatch>(kBatch, [&](int b) {
+      unrolled<kRowsInFlight>(kRowsInFlight, [&](int b) {
         Quad<A> widened;
         unrolled<kQuad>(kQuad, [&](int k) { widened.item[k] = A(values[b][k]); });
         staged_logits<A>()[quads_in<A>(row(b), pitch) + quad * pitch + i] = widened;
@@ -149,15 +153,16 @@ __device__ __forceinline__ void add_across(const Params<A>& params, const Tile& 
   }
 }
 
-// What a thread holds of the band of pixels between two rows of cells.
+// A thread's registers for the band of pixels between two rows of cells.
 template <class A>
 struct Band {
   static constexpr int kClasses = kTileClasses<A>;
 
-  A upper[kClasses], lower[kClasses] = {};            // The logits, resized across.
+  A upper[kClasses], lower[kClasses] = {};  // The two rows' logits, interpolated horizontally.
   A upper_sums[kClasses], lower_sums[kClasses] = {};  // Their gradients so far.
 
-  // `cells` is the column's left cell in the new lower row of the staged logits.
+  // Moves down one band. `cells` points to the left cell of this thread's column in the new lower
+  // row of staged logits.
   __device__ __forceinline__ void step_down(const Quad<A>* cells, int pitch, A fraction) {
     unrolled<kTileQuads<A>>(kTileQuads<A>, [&](int quad) {
       const Quad<A> left = cells[quad * pitch], right = cells[quad * pitch + 1];
@@ -169,7 +174,8 @@ struct Band {
     });
   }
 
-  // For a pixel that is not ignored. The sums of classes past the tile's last are never used.
+  // Adds the gradient of a pixel that is not ignored. Sums for classes past the tile's last are
+  // computed but never used.
   template <bool Smoothed>
   __device__ __forceinline__ void add_pixel(const Gradient<A>& gradient, A fraction, Range classes,
                                             const Quad<A>* class_weights) {
@@ -179,7 +185,7 @@ struct Band {
       const Quad<A> weights = Smoothed ? class_weights[quad] : Quad<A>{};
       unrolled<kQuad>(kQuad, [&](int k) {
         const int j = quad * kQuad + k;
-        const A value = gradient.if_counted(
+        const A value = gradient.at_counted_pixel(
             target == A(j), Smoothed, [&] { return weights.item[k]; },
             cuda::lerp(upper[j], lower[j], fraction));
         upper_sums[j] = multiply_add(1 - fraction, value, upper_sums[j]);
@@ -189,6 +195,8 @@ struct Band {
   }
 };
 
+// Each thread walks down one column of pixels. After each row of cells, the block adds the columns'
+// sums across.
 template <class T, class A>
 __device__ __forceinline__ void walk_down(const Params<A>& params, const Tile& tile,
                                           const Pass& pass, Shared<A>& shared) {
@@ -200,9 +208,9 @@ __device__ __forceinline__ void walk_down(const Params<A>& params, const Tile& t
 
   // Each pixel's loads are in flight while the pixel above it is worked on.
   int y = shared.first_rows[0];
-  PixelPlaces places(problem, PixelRun<1, 0>{tile.n, y, x});
+  PixelOffsets offsets(problem, PixelRun<1, 0>{tile.n, y, x});
   GradientInputs<A, 1> inputs;
-  if (y < end_y) inputs.load(problem, places);
+  if (y < end_y) inputs.load(problem, offsets);
   const Scaling<A> scaling(*problem.totals);
 
   // A thread past the pass's end reads cells too, but never uses them.
@@ -218,11 +226,11 @@ __device__ __forceinline__ void walk_down(const Params<A>& params, const Tile& t
 #pragma unroll 1
     for (; y < band_end; ++y) {
       const Gradient<A> gradient = inputs.gradient(0, problem, scaling);
-      places.advance();
-      if (y + 1 < end_y) inputs.load(problem, places);
+      offsets.advance();
+      if (y + 1 < end_y) inputs.load(problem, offsets);
       if (gradient.label == kIgnored) continue;
       const A fraction = params.down.sample(y).fraction;
-      if (problem.options.spread != 0) {
+      if (problem.weighting.smoothing_per_class != 0) {
         band.template add_pixel<true>(gradient, fraction, tile.classes, shared.class_weights);
       } else {
         band.template add_pixel<false>(gradient, fraction, tile.classes, shared.class_weights);
@@ -245,17 +253,18 @@ __global__ void __launch_bounds__(kThreads, sizeof(A) == 8 ? 3 : kBlocksPerSm)
   const Logits& logits = params.problem.logits;
   const int64_t* const size = logits.values.size;
   Shared<A>& shared = *shared_memory<Shared<A>>();
-  const int stacks = ceil_div(logits.classes(), kTileClasses<A>);
+  const int class_groups = ceil_div(logits.classes(), kTileClasses<A>);
   const int tiles_down = ceil_div(int(size[2]), params.rows);
   const int tiles_across = ceil_div(int(size[3]), params.columns);
 
   // Classes vary fastest, so that the blocks that read the same pixels run together.
-  for (int64_t task = blockIdx.x; task < size[0] * tiles_down * tiles_across * stacks;
+  for (int64_t task = blockIdx.x; task < size[0] * tiles_down * tiles_across * class_groups;
        task += gridDim.x) {
-    const int64_t place = task / stacks, line = place / tiles_across, n = line / tiles_down;
+    const int64_t position = task / class_groups, line = position / tiles_across,
+                  n = line / tiles_down;
     const Tile tile{n, piece(int(line - n * tiles_down), params.rows, size[2]),
-                    piece(int(place - line * tiles_across), params.columns, size[3]),
-                    piece(int(task - place * stacks), kTileClasses<A>, size[1])};
+                    piece(int(position - line * tiles_across), params.columns, size[3]),
+                    piece(int(task - position * class_groups), kTileClasses<A>, size[1])};
     stage_logits<T>(params, tile);
     const int t = threadIdx.x;
     if (t < tile.columns.size() + 2) {
@@ -266,7 +275,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(A) == 8 ? 3 : kBlocksPerSm)
     }
     if (t < kTileClasses<A>) {
       const int c = std::min(tile.classes.begin + t, tile.classes.end - 1);
-      shared.class_weights[t / kQuad].item[t % kQuad] = params.problem.options.of(c);
+      shared.class_weights[t / kQuad].item[t % kQuad] = params.problem.weighting.of(c);
     }
     __syncthreads();
 
@@ -283,8 +292,10 @@ __global__ void __launch_bounds__(kThreads, sizeof(A) == 8 ? 3 : kBlocksPerSm)
   }
 }
 
-// The length of equal pieces of `total`, as few as are no longer than `most`.
-int balanced(int64_t total, int64_t most) { return int(ceil_div(total, ceil_div(total, most))); }
+// The piece length that cuts `total` evenly into the fewest pieces of at most `max_length`.
+int even_piece_length(int64_t total, int64_t max_length) {
+  return int(ceil_div(total, ceil_div(total, max_length)));
+}
 
 }  // namespace
 
@@ -297,20 +308,21 @@ void backward_resized(const Problem& problem, Context& context) {
       return fill_bytes(context, problem.gradient.data, 0, bytes);
     }
     const ResizeAxis<A> down = problem.logits.down<A>(), across = problem.logits.across<A>();
-    // A tile's pixels, with those of the cell before it, are one column for each thread.
+    // Choose the tile's width so that its pixels, and those of the cell before it, make one column
+    // for each thread.
     const A columns = kThreads * across.scale - 1;
     Params<A> params{DeviceProblem<A>(problem), down, across, kMaxTileRows,
-                     balanced(size[3], clamp_to_int(columns, 1, kMaxTileColumns))};
+                     even_piece_length(size[3], clamp_to_int(columns, 1, kMaxTileColumns))};
     const auto blocks = [&] {
       return size[0] * ceil_div(size[1], kTileClasses<A>) * ceil_div(size[2], params.rows) *
              ceil_div(size[3], params.columns);
     };
     // Rounding moves the ends of a tile's pixels by less than this.
     constexpr int kSlack = 4;
-    const bool carries = params.columns + 1 > (kThreads - kSlack) * across.scale;
+    const bool needs_carry = params.columns + 1 > (kThreads - kSlack) * across.scale;
     const auto shared_bytes = [&] {
       const int quads = quads_in<A>(params.rows + 2, params.columns + 2) +
-                        (carries ? quads_in<A>(params.rows, params.columns) : 0);
+                        (needs_carry ? quads_in<A>(params.rows, params.columns) : 0);
       return sizeof(Shared<A>) + quads * sizeof(Quad<A>);
     };
     while (params.rows > 2 && (blocks() < kWantedBlocks || shared_bytes() > kMaxSharedBytes)) {

@@ -6,20 +6,20 @@
 
 namespace pyops::cross_entropy {
 
-// A problem, with what the host can work out once for all threads.
+// A Problem, with the values that the host computes once for all threads.
 template <class A>
 struct DeviceProblem : Problem {
-  Weighting<A> options;
+  Weighting<A> weighting;
   A *maxima, *sums;  // The two halves of the statistics, or null.
 
   explicit DeviceProblem(const Problem& problem)
       : Problem(problem),
-        options(problem),
+        weighting(problem),
         maxima(static_cast<A*>(statistics)),
         sums(maxima ? maxima + logits.pixels() : nullptr) {}
 };
 
-// They are 1 where there are none.
+// Reads the pixels' weights, or sets them to 1 if there is no weight map.
 template <class A, int N>
 __device__ __forceinline__ void read_pixel_weights(const View& map, const cuda::Elements& pixels,
                                                    A (&weights)[N]) {
@@ -41,16 +41,16 @@ __device__ __forceinline__ void read_pixel_weights(const View& map, const cuda::
 
 template <class A>
 __device__ __forceinline__ Target<A> target_of(int label, A pixel_weight,
-                                               const Weighting<A>& options) {
-  return {A(label), label < 0 ? A(1) : options.of(label), pixel_weight};
+                                               const Weighting<A>& weighting) {
+  return {A(label), label < 0 ? A(1) : weighting.of(label), pixel_weight};
 }
 
 // Where a run of pixels lies in each map that backward reads.
-struct PixelPlaces {
+struct PixelOffsets {
   cuda::Elements statistics, upstream, labels, pixel_weights;
 
   template <class Run>
-  __device__ __forceinline__ PixelPlaces(const Problem& problem, const Run& pixels)
+  __device__ __forceinline__ PixelOffsets(const Problem& problem, const Run& pixels)
       : statistics(pixels.flat(problem.logits)),
         upstream(pixels.in(problem.upstream)),
         labels(pixels.in(problem.target.values)),
@@ -63,26 +63,27 @@ struct PixelPlaces {
   }
 };
 
-// What the gradients of N pixels follow from. `load` only starts the loads, so that a kernel can do
-// other work before it asks for a gradient.
+// The per-pixel inputs to the gradients of N pixels. `load` only issues the loads, so that a kernel
+// can hide their latency with other work before it calls `gradient`.
 template <class A, int N>
 struct GradientInputs {
   int64_t labels[N] = {};
   A pixel_weights[N] = {}, upstream[N] = {}, maxima[N] = {}, sums[N] = {};
 
-  __device__ __forceinline__ void load(const DeviceProblem<A>& problem, const PixelPlaces& places) {
-    places.statistics.read<A>(problem.maxima, maxima);
-    places.statistics.read<A>(problem.sums, sums);
-    places.upstream.read<A>(problem.upstream.data, upstream);
-    places.labels.read_integers(problem.target.values, labels);
-    read_pixel_weights(problem.pixel_weight, places.pixel_weights, pixel_weights);
+  __device__ __forceinline__ void load(const DeviceProblem<A>& problem,
+                                       const PixelOffsets& offsets) {
+    offsets.statistics.read<A>(problem.maxima, maxima);
+    offsets.statistics.read<A>(problem.sums, sums);
+    offsets.upstream.read<A>(problem.upstream.data, upstream);
+    offsets.labels.read_integers(problem.target.values, labels);
+    read_pixel_weights(problem.pixel_weight, offsets.pixel_weights, pixel_weights);
   }
 
   __device__ __forceinline__ Gradient<A> gradient(int i, const DeviceProblem<A>& problem,
                                                   const Scaling<A>& scaling) const {
     const int label = problem.target.classify(labels[i]);
-    return Gradient<A>::of(target_of(label, pixel_weights[i], problem.options), upstream[i],
-                           maxima[i], sums[i], problem.options, scaling);
+    return Gradient<A>::of(target_of(label, pixel_weights[i], problem.weighting), upstream[i],
+                           maxima[i], sums[i], problem.weighting, scaling);
   }
 };
 

@@ -7,10 +7,10 @@ namespace pyops::cross_entropy {
 
 enum class Reduction { kNone, kSum, kMean, kMeanAll };
 
-// What forward leaves for backward beside the statistics.
+// The scalars that forward saves for backward.
 struct Totals {
   double denominator;
-  double class_weights;  // Their sum.
+  double class_weights;  // The sum of the class weights.
 };
 
 // The untyped pointers are to contiguous values of Acc<T>, for logits of type T.

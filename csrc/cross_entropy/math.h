@@ -24,9 +24,9 @@ PYOPS_INLINE V softmax_exp(V x) {
   return Math<V>::exp(x);
 }
 
-// For a softmax's sum, which is at least 1. A GPU's exact division takes ten instructions, and many
-// more where the dividend is 0, as an ignored pixel's is. This is within two units in the last
-// place.
+// Divides by a softmax's sum, which is at least 1. On a GPU it multiplies by an approximate
+// reciprocal, within two units in the last place. Exact division takes ten instructions, and many
+// more for a dividend of 0, which every ignored pixel has.
 template <class V>
 PYOPS_INLINE V divide_by_sum(V dividend, V sum) {
 #ifdef __CUDA_ARCH__
@@ -39,7 +39,7 @@ PYOPS_INLINE V divide_by_sum(V dividend, V sum) {
   return dividend / sum;
 }
 
-// Passes over an `x` that is NaN. `largest` never is.
+// The larger of the two, or `largest` if `x` is NaN. `largest` must not be NaN.
 template <class V>
 PYOPS_INLINE V running_max(V largest, V x) {
 #ifdef __CUDA_ARCH__
@@ -49,112 +49,123 @@ PYOPS_INLINE V running_max(V largest, V x) {
 #endif
 }
 
-// The options, in the type of the arithmetic.
+// The class weights and label smoothing, converted to the type of the arithmetic.
 template <class A>
 struct Weighting {
   const A* weights;
-  A kept, spread;  // 1 - e, and e / C.
+  A confidence;           // 1 - e.
+  A smoothing_per_class;  // e / C.
 
   PYOPS_INLINE explicit Weighting(const Problem& problem)
       : weights(static_cast<const A*>(problem.weight)),
-        kept(A(1 - problem.smoothing)),
-        spread(A(problem.smoothing / problem.logits.classes())) {}
+        confidence(A(1 - problem.smoothing)),
+        smoothing_per_class(A(problem.smoothing / problem.logits.classes())) {}
 
   PYOPS_INLINE A of(int c) const { return weights ? weights[c] : A(1); }
 };
 
+// A pixel's label and weights.
 template <class V>
 struct Target {
   V label;  // A class, kIgnored or kWrong.
   V class_weight, pixel_weight;
 
-  PYOPS_INLINE auto counts() const { return (label >= 0) & (pixel_weight != 0); }
+  PYOPS_INLINE auto is_counted() const { return (label >= 0) & (pixel_weight != 0); }
 
   // `value` where the pixel counts. Elsewhere 0, whatever the logits, or NaN for a wrong label.
   PYOPS_INLINE V where_counted(V value) const {
     using A = typename Math<V>::Scalar;
-    return counts() ? value : label == kWrong ? splat<V>(kNaN<A>) : V{};
+    return is_counted() ? value : label == kWrong ? splat<V>(kNaN<A>) : V{};
   }
 
-  // The pixel's share of the mean's denominator.
-  PYOPS_INLINE V share() const { return counts() ? class_weight * pixel_weight : V{}; }
+  // What the pixel adds to the denominator of a weighted mean.
+  PYOPS_INLINE V mean_weight() const { return is_counted() ? class_weight * pixel_weight : V{}; }
 };
 
-// A softmax that takes the classes a group at a time, rescaling its sums as the maximum rises.
+// An online softmax: it takes the classes a group at a time, and rescales its sums whenever the
+// running maximum rises.
 template <class V>
 struct Softmax {
   using A = typename Math<V>::Scalar;
 
-  V largest, sum;
-  V picked;     // The target's logit.
-  V shortfall;  // For smoothing: the sum of w[c] * (largest - logit), and of w[c].
-  A weights;
+  V largest;  // The running maximum of the logits.
+  V sum;      // The sum of exp(logit - largest).
+  V target_logit;
+  V smoothing_sum;  // With smoothing only: the sum of w[c] * (largest - logit).
+  A weight_sum;     // With smoothing only: the sum of w[c].
 
   PYOPS_INLINE void start() {
     largest = splat<V>(std::numeric_limits<A>::lowest());  // Finite, so that -inf adds 0, not NaN.
-    sum = picked = shortfall = V{};
-    weights = 0;
+    sum = target_logit = smoothing_sum = V{};
+    weight_sum = 0;
   }
 
-  // `options` is a Weighting, or has its `spread` and `of`.
-  template <class Count, class Logit, class Options>
-  PYOPS_INLINE void add(int first, Count count, Logit logit, V label, const Options& options) {
-    V x[kGroup] = {}, top = largest, own = picked;
-    const V offset = label - A(first);
+  // Adds `count` classes from `first` on, where logit(j) is that of class first + j. `weighting` is
+  // a Weighting, or anything with its `smoothing_per_class` and `of`.
+  template <class Count, class Logit, class AnyWeighting>
+  PYOPS_INLINE void add(int first, Count count, Logit logit, V label,
+                        const AnyWeighting& weighting) {
+    V logits[kGroup] = {}, new_max = largest, new_target_logit = target_logit;
+    const V label_in_group = label - A(first);
     PYOPS_UNROLL
     for (int j = 0; j < kGroup; ++j) {
       if (j >= count) continue;
-      x[j] = logit(j);
-      top = running_max(top, x[j]);
-      own = offset == A(j) ? x[j] : own;
+      logits[j] = logit(j);
+      new_max = running_max(new_max, logits[j]);
+      new_target_logit = label_in_group == A(j) ? logits[j] : new_target_logit;
     }
-    V total = first == 0 ? V{} : sum * softmax_exp(largest - top);
+    V new_sum = first == 0 ? V{} : sum * softmax_exp(largest - new_max);
     PYOPS_UNROLL
     for (int j = 0; j < kGroup; ++j) {
-      if (j < count) total += softmax_exp(x[j] - top);
+      if (j < count) new_sum += softmax_exp(logits[j] - new_max);
     }
-    if (options.spread != 0) {
-      V gap = first == 0 ? V{} : shortfall + weights * (top - largest);
-      A seen = weights;
+    if (weighting.smoothing_per_class != 0) {
+      V new_smoothing_sum = first == 0 ? V{} : smoothing_sum + weight_sum * (new_max - largest);
+      A new_weight_sum = weight_sum;
       PYOPS_UNROLL
       for (int j = 0; j < kGroup; ++j) {
         if (j >= count) continue;
-        const A weight = options.of(first + j);
-        gap = Math<V>::multiply_add(splat<V>(weight), top - x[j], gap);
-        seen += weight;
+        const A weight = weighting.of(first + j);
+        new_smoothing_sum =
+            Math<V>::multiply_add(splat<V>(weight), new_max - logits[j], new_smoothing_sum);
+        new_weight_sum += weight;
       }
-      shortfall = gap, weights = seen;
+      smoothing_sum = new_smoothing_sum, weight_sum = new_weight_sum;
     }
-    largest = top, sum = total, picked = own;
+    largest = new_max, sum = new_sum, target_logit = new_target_logit;
   }
 
-  PYOPS_INLINE V loss(const Target<V>& target, const Weighting<A>& options) const {
+  PYOPS_INLINE V loss(const Target<V>& target, const Weighting<A>& weighting) const {
     const V log_sum = Math<V>::log(sum);
-    V value = options.kept * target.class_weight * (log_sum + (largest - picked));
-    if (options.spread != 0) value += options.spread * (weights * log_sum + shortfall);
+    V value = weighting.confidence * target.class_weight * (log_sum + (largest - target_logit));
+    if (weighting.smoothing_per_class != 0)
+      value += weighting.smoothing_per_class * (weight_sum * log_sum + smoothing_sum);
     return target.where_counted(target.pixel_weight * value);
   }
 };
 
-// Sums over pixels. They are made in a fixed order.
+// The numerator and denominator of the mean, summed over some pixels in a fixed order.
 struct Partial {
-  double loss, share;
+  double loss, denominator;
 };
 
 // Writes the totals, and the loss if it is reduced.
 template <class A>
 PYOPS_INLINE void finish(const Problem& problem, Partial sums, double class_weights) {
-  const double denominator = problem.reduction == Reduction::kMean ? sums.share
-                             : problem.reduction == Reduction::kMeanAll
-                                 ? double(problem.logits.pixels())
-                                 : 1;
+  double denominator = 1;
+  if (problem.reduction == Reduction::kMean) {
+    denominator = sums.denominator;
+  } else if (problem.reduction == Reduction::kMeanAll) {
+    denominator = double(problem.logits.pixels());
+  }
   *problem.totals = {denominator, class_weights};
   if (problem.reduction == Reduction::kNone) return;
   // A mean over nothing is 0, unless a wrong label has made the sum NaN.
   *static_cast<A*>(problem.loss) = A(denominator == 0 ? sums.loss * 0 : sums.loss / denominator);
 }
 
-// What every pixel's gradient takes from the totals.
+// The values from forward's totals that all pixels' gradients share: 1 / denominator, and the sum
+// of the class weights.
 template <class A>
 struct Scaling {
   A factor, class_weights;
@@ -164,55 +175,57 @@ struct Scaling {
         class_weights(A(totals.class_weights)) {}
 };
 
-// A pixel's gradient, from which each class's follows alone.
+// The coefficients of one pixel's gradient. For class c it is softmax_scale * exp(logit - largest)
+// - smoothing_scale * w[c], less target_scale if c is the target.
 template <class V>
 struct Gradient {
   using A = typename Math<V>::Scalar;
 
   V label;  // kIgnored if the pixel does not count.
-  V largest, of_exp, of_target, of_weight;
+  V largest, softmax_scale, target_scale, smoothing_scale;
 
   static PYOPS_INLINE Gradient of(const Target<V>& target, V upstream, V largest, V sum,
-                                  const Weighting<A>& options, const Scaling<A>& scaling) {
+                                  const Weighting<A>& weighting, const Scaling<A>& scaling) {
     const V scale = target.where_counted(upstream * scaling.factor * target.pixel_weight);
-    const V of_target = scale * (options.kept * target.class_weight);
-    const V of_weight = scale * options.spread;
-    const auto matters = target.counts() | (target.label == kWrong);
-    return {matters ? target.label : splat<V>(A(kIgnored)), largest,
-            divide_by_sum(of_target + of_weight * scaling.class_weights, sum), of_target,
-            of_weight};
+    const V target_scale = scale * (weighting.confidence * target.class_weight);
+    const V smoothing_scale = scale * weighting.smoothing_per_class;
+    const auto has_gradient = target.is_counted() | (target.label == kWrong);
+    return {has_gradient ? target.label : splat<V>(A(kIgnored)), largest,
+            divide_by_sum(target_scale + smoothing_scale * scaling.class_weights, sum),
+            target_scale, smoothing_scale};
   }
 
-  PYOPS_INLINE V at(int c, V logit, const Weighting<A>& options) const {
-    return at(splat<V>(A(c)), [&] { return splat<V>(options.of(c)); }, logit, options);
+  // The gradient for class c.
+  PYOPS_INLINE V at(int c, V logit, const Weighting<A>& weighting) const {
+    return at(splat<V>(A(c)), [&] { return splat<V>(weighting.of(c)); }, logit, weighting);
   }
 
-  // For a class in each lane. weight() gives their weights.
+  // The same, with a different class in each lane. weight() returns their class weights.
   template <class Weight>
-  PYOPS_INLINE V at(V c, Weight weight, V logit, const Weighting<A>& options) const {
-    return from_exponential(c, weight, softmax_exp(logit - largest), options);
+  PYOPS_INLINE V at(V c, Weight weight, V logit, const Weighting<A>& weighting) const {
+    return from_exponential(c, weight, softmax_exp(logit - largest), weighting);
   }
 
   // The same, given exp(logit - largest).
   template <class Weight>
   PYOPS_INLINE V from_exponential(V c, Weight weight, V exponential,
-                                  const Weighting<A>& options) const {
-    const V value = combine(label == c, options.spread != 0, weight, exponential);
+                                  const Weighting<A>& weighting) const {
+    const V value = combine(label == c, weighting.smoothing_per_class != 0, weight, exponential);
     return label == kIgnored ? V{} : value;
   }
 
   // `at`, where the pixel is known not to be ignored.
   template <class Mask, class Weight>
-  PYOPS_INLINE V if_counted(Mask is_target, bool smoothed, Weight weight, V logit) const {
+  PYOPS_INLINE V at_counted_pixel(Mask is_target, bool smoothed, Weight weight, V logit) const {
     return combine(is_target, smoothed, weight, softmax_exp(logit - largest));
   }
 
  private:
   template <class Mask, class Weight>
   PYOPS_INLINE V combine(Mask is_target, bool smoothed, Weight weight, V exponential) const {
-    V pull = is_target ? of_target : V{};
-    if (smoothed) pull = Math<V>::multiply_add(weight(), of_weight, pull);
-    return Math<V>::multiply_add(of_exp, exponential, -pull);
+    V target_term = is_target ? target_scale : V{};
+    if (smoothed) target_term = Math<V>::multiply_add(weight(), smoothing_scale, target_term);
+    return Math<V>::multiply_add(softmax_scale, exponential, -target_term);
   }
 };
 

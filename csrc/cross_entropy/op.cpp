@@ -14,29 +14,31 @@ struct Arguments {
   std::optional<bool> align_corners;  // Absent unless the logits may be resized.
 };
 
-Problem describe(Call& call, PixelGrid& grid, const Arguments& given) {
-  call.require(given.smoothing >= 0 && given.smoothing <= 1,
-               "label_smoothing must be from 0 to 1, got ", given.smoothing);
-  call.dtype(given.target, "target",
-             Accept::kLabel);  // First, as probabilities have another shape.
+Problem describe(Call& call, PixelGrid& grid, const Arguments& arguments) {
+  call.require(arguments.smoothing >= 0 && arguments.smoothing <= 1,
+               "label_smoothing must be from 0 to 1, got ", arguments.smoothing);
+  // Before the shapes, so that a target of probabilities gets the error about its dtype.
+  call.dtype(arguments.target, "target", Accept::kLabel);
 
   Problem problem{};
   problem.reduction =
-      call.choice<Reduction>("reduction", given.reduction, {"none", "sum", "mean", "mean_all"});
-  problem.smoothing = given.smoothing;
-  problem.logits = grid.logits(given.input, "input", given.align_corners);
+      call.choice<Reduction>("reduction", arguments.reduction, {"none", "sum", "mean", "mean_all"});
+  problem.smoothing = arguments.smoothing;
+  problem.logits = grid.logits(arguments.input, "input", arguments.align_corners);
   const int classes = problem.logits.classes();
-  problem.target = grid.labels(given.target, WrongValue::kTarget, classes, given.ignore_index);
-  if (given.weight) {
-    const View weight = call.view(*given.weight, "weight", 1, "[C]");
+  problem.target =
+      grid.labels(arguments.target, WrongValue::kTarget, classes, arguments.ignore_index);
+  if (arguments.weight) {
+    const View weight = call.view(*arguments.weight, "weight", 1, "[C]");
     call.require(weight.size[0] == classes, "weight must have shape [", classes,
-                 "], one for each class, got ", ShapeOf{*given.weight});
+                 "], one for each class, got ", ShapeOf{*arguments.weight});
     const DType dtype = acc_dtype(problem.logits.values.dtype);
-    const bool usable = weight.dtype == dtype && weight.stride[0] == 1;
-    problem.weight = usable ? weight.data : call.copy(*given.weight, dtype).data_ptr();
+    const bool is_usable_in_place = weight.dtype == dtype && weight.stride[0] == 1;
+    problem.weight =
+        is_usable_in_place ? weight.data : call.copy(*arguments.weight, dtype).data_ptr();
   }
-  if (given.pixel_weight) {
-    problem.pixel_weight = grid.map(*given.pixel_weight, "pixel_weight", Accept::kFloatOrMask);
+  if (arguments.pixel_weight) {
+    problem.pixel_weight = grid.map(*arguments.pixel_weight, "pixel_weight", Accept::kFloatOrMask);
   }
   return problem;
 }
@@ -45,9 +47,9 @@ Shape loss_shape(const Problem& problem, const PixelGrid& grid) {
   return problem.reduction == Reduction::kNone ? grid.shape() : Shape{};
 }
 
-// The loss, what backward needs, and the gradient for an upstream gradient of 1. That is empty
-// unless `gradient_channels_last` asks for it and the kernel can write it on the way. It then
-// takes the place of the statistics.
+// Returns the loss, the statistics and totals for backward, and the gradient for an upstream
+// gradient of 1. The gradient is empty unless `gradient_channels_last` asks for it and the kernel
+// can write it during forward. If it is written, the statistics are empty.
 std::tuple<Tensor, Tensor, Tensor, Tensor> loss(const Tensor& input, const Tensor& target,
                                                 std::optional<Tensor> weight,
                                                 std::optional<Tensor> pixel_weight,

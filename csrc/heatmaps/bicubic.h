@@ -7,7 +7,8 @@
 
 namespace pyops::heatmaps {
 
-// Torch's cubic convolution (a = -0.75) on cells `cell - 1` to `cell + 2`, clamped to the map.
+// The weights of torch's cubic convolution (a = -0.75) on the cell before `cell` and the two after
+// it. The weight of `cell` itself makes their sum 1, and is never needed.
 template <class A>
 struct Cubic {
   int cell;
@@ -21,36 +22,41 @@ struct Cubic {
   }
 };
 
-// Four cells, as differences from the second, which makes a flat map exactly flat at any size.
+// The four cells under a cubic, with the outer three stored as differences from `centre`. A flat
+// map then stays exactly flat at any size.
 template <class V>
 struct Neighbours {
-  V own, before, after, beyond;
+  V centre, before, after, beyond;
 
   template <class Value>
   static PYOPS_INLINE Neighbours of(int cell, int cells, Value value) {
     const auto at = [&](int i) { return value(std::clamp(cell + i, 0, cells - 1)); };
-    const V own = at(0);
-    return {own, at(-1) - own, at(1) - own, at(2) - own};
+    const V centre = at(0);
+    return {centre, at(-1) - centre, at(1) - centre, at(2) - centre};
   }
 
   template <class A>
   PYOPS_INLINE V mix(const Cubic<A>& taps) const {
-    const V near = Math<V>::multiply_add(splat<V>(taps.after), after, own);
+    const V near = Math<V>::multiply_add(splat<V>(taps.after), after, centre);
     const V far = Math<V>::multiply_add(splat<V>(taps.before), before, taps.beyond * beyond);
     return near + far;
   }
 };
 
-// Each row's largest pixel. column(j) gives the rows' values in column j of the map.
+// The argmax of each resized row, with one row in each lane. taps(x) gives the Cubic of resized
+// column x, and column(j) the rows' values in column j of the map.
 template <class V, class Taps, class Column>
 PYOPS_INLINE Best<V> best_in_rows(int pixels, int cells, Taps taps, Column column) {
   using A = typename Math<V>::Scalar;
   Best<V> best{splat<V>(-kInfinity<A>), V{}};
-  Neighbours<V> held{};
+  Neighbours<V> neighbours{};
   for (int x = 0, cell = -2; x < pixels; ++x) {
-    const Cubic<A> own = taps(x);
-    if (own.cell != cell) held = Neighbours<V>::of(cell = own.cell, cells, column);
-    best.offer(held.mix(own), splat<V>(A(x)));
+    const Cubic<A> cubic = taps(x);
+    if (cubic.cell != cell) {
+      cell = cubic.cell;
+      neighbours = Neighbours<V>::of(cell, cells, column);
+    }
+    best.offer(neighbours.mix(cubic), splat<V>(A(x)));
   }
   return best;
 }
@@ -61,11 +67,13 @@ struct Roi {
   A left, top, width, height;
   int columns = 0, rows = 0;
 
-  // The sides are found in the box's own precision, because they are rounded up.
+  // The sides are computed in the box's own dtype. They are rounded up, so an error in the last
+  // place would change the size.
   PYOPS_INLINE Roi(const View& rois, int64_t n) {
     rois.dtype == DType::Float64 ? read<double>(rois, n) : read<float>(rois, n);
   }
 
+  // A box that is not finite also has no rows, but its width is NaN.
   PYOPS_INLINE bool is_too_large() const { return rows == 0 && width == width; }
   PYOPS_INLINE WrongValue wrong(int64_t n) const {
     return {WrongValue::kBoxSide, n, std::max(width, height), kMaxBoxSide};

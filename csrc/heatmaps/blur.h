@@ -18,8 +18,9 @@ namespace pyops::heatmaps {
 
 enum class Border { kZero, kReflect };
 
-// The index that stands for `i`, or -1 for a zero. A reflection repeats the edge pixel.
-PYOPS_INLINE int inside(int i, int size, Border border) {
+// Maps index `i` into [0, size) by the border rule, or returns -1 where the value is zero. A
+// reflection repeats the edge pixel.
+PYOPS_INLINE int border_index(int i, int size, Border border) {
   if (0 <= i && i < size) return i;
   if (border == Border::kZero) return -1;
   const int phase = (i < 0 ? -1 - i : i) % (2 * size);
@@ -28,11 +29,13 @@ PYOPS_INLINE int inside(int i, int size, Border border) {
 
 template <class Team>
 PYOPS_INLINE auto value_at(const Team& team, int y, int x, Border border) {
-  const int row = inside(y, team.height, border), column = inside(x, team.width, border);
+  const int row = border_index(y, team.height, border),
+            column = border_index(x, team.width, border);
   return (row | column) < 0 ? 0 : team.at(row, column);
 }
 
-// Kernels of every radius up to the chosen one, each as wide for its radius. Each sums to 1.
+// A normalized Gaussian kernel for each radius up to the chosen one, with sigma in proportion to
+// the radius. The smaller ones are used near a border.
 template <class A>
 struct Blur {
   A taps[kMaxBlurRadius + 1][kMaxBlurRadius + 1];  // [radius][distance]
@@ -42,18 +45,20 @@ struct Blur {
   explicit Blur(const Decode& problem) : taps{}, radius(problem.blur_radius) {
     const bool vitpose = problem.refine == Refine::kVitPose;
     border = vitpose ? Border::kReflect : Border::kZero;
-    // Without a sigma mmpose gets OpenCV's rule, and its fixed kernels for the smallest sizes.
+    // Without a sigma, mmpose uses OpenCV's formula for it, and OpenCV's fixed kernels for the
+    // smallest sizes.
     constexpr int kFixed[5][5] = {
         {256}, {128, 64}, {96, 64, 16}, {72, 56, 28, 8}, {60, 51, 30, 13, 4}};
-    const bool given = problem.blur_sigma > 0;
-    const bool fixed = !given && !vitpose && problem.refine != Refine::kGaussian && radius < 5;
-    const double sigma = given ? problem.blur_sigma : vitpose ? 0.8 : 0.3 * (radius - 1) + 0.8;
+    const bool has_sigma = problem.blur_sigma > 0;
+    const bool uses_fixed_kernel =
+        !has_sigma && !vitpose && problem.refine != Refine::kGaussian && radius < 5;
+    const double sigma = has_sigma ? problem.blur_sigma : vitpose ? 0.8 : 0.3 * (radius - 1) + 0.8;
     taps[0][0] = 1;
     for (int r = 1; r <= radius; ++r) {
       double weights[kMaxBlurRadius + 1], sum = 0;
       for (int d = 0; d <= r; ++d) {
         const double z = double(d) * radius / r / sigma;
-        weights[d] = fixed ? kFixed[r][d] : std::exp(-z * z / 2);
+        weights[d] = uses_fixed_kernel ? kFixed[r][d] : std::exp(-z * z / 2);
         sum += d == 0 ? weights[d] : 2 * weights[d];
       }
       for (int d = 0; d <= r; ++d) taps[r][d] = A(weights[d] / sum);
@@ -61,7 +66,7 @@ struct Blur {
   }
 };
 
-constexpr int kBlurColumns = 64;  // The most that are blurred at once.
+constexpr int kBlurColumns = 64;  // The maximum number blurred at once.
 constexpr int kPatchRows = 5, kMaxTeamWidth = 32;
 
 template <class A>

@@ -5,7 +5,8 @@
 namespace pyops::heatmaps {
 namespace {
 
-// The position of the maximum is looked for only in the first chunk that holds it.
+// A first pass finds only each chunk's maximum, which vectorizes well. The index is then searched
+// for in the winning chunk alone.
 constexpr int kChunk = 512;
 
 template <class A>
@@ -42,7 +43,7 @@ struct VectorTeam {
   A at(int y, int x) const { return plane[y * width + x]; }
 
   PYOPS_INLINE Value columns(int y, int x, int count, Border border) const {
-    const int row = inside(y, height, border), first = row * width + x;
+    const int row = border_index(y, height, border), first = row * width + x;
     if (row < 0) return Value{};
     count = std::min(count, kWidth);
     if (first >= 0 && first + kWidth <= height * width) {
@@ -60,7 +61,8 @@ template <class A>
 [[gnu::noinline]] void decode_map(const Decode& problem, const Blur<A>& blur, int64_t index,
                                   const A* plane) {
   Workspace<A> memory;
-  std::ranges::fill(memory.line, A(0));  // Unused lanes read it, and subnormals would slow them.
+  // Unused lanes read this buffer, and stray subnormal values would slow the arithmetic.
+  std::ranges::fill(memory.line, A(0));
   const VectorTeam<A> team{plane, int(problem.maps.size[2]), int(problem.maps.size[3]), &memory};
   write_position(problem, blur, team, index, find_peak(plane, count_pixels(problem.maps)));
 }

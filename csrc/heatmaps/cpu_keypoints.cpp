@@ -35,11 +35,11 @@ PYOPS_FLATTEN Best<A, int> find_peak(const A* plane, int height, int width, cons
       PYOPS_UNROLL
       for (int i = 0; i < L; ++i) store(&columns[(first + i) * L], square[i]);
     }
-    const auto each = best_in_rows<Vec<A>>(
+    const auto row_best = best_in_rows<Vec<A>>(
         roi.columns, width, [&](int x) { return across[x]; },
         [&](int j) { return load(&columns[j * L]); });
     for (int i = 0; i < rows; ++i)
-      best.offer(each.value[i], (y + i) * roi.columns + int(each.index[i]));
+      best.offer(row_best.value[i], (y + i) * roi.columns + int(row_best.index[i]));
   }
   return best;
 }

@@ -1,5 +1,5 @@
-// Maps of any type and layout as contiguous planes of Acc<T>, so that each CPU kernel is written,
-// and rounds, one way.
+// Presents maps of any dtype and layout as contiguous planes of Acc<T>. Each CPU kernel is then
+// written once, and rounds the same way for every layout.
 #pragma once
 
 #include "common/cpu/copy.h"
@@ -9,8 +9,8 @@
 
 namespace pyops::heatmaps {
 
-// Calls copy(stored, planes, rows, columns) for matrices that together are `count` maps of image n
-// from map k on, and the same values in consecutive planes.
+// Pairs `count` maps of image n, from map k on, with consecutive planes in a buffer. Calls
+// copy(stored, planes, rows, columns) for each pair of matrices that must be copied.
 template <class T, class A, class Copy>
 void match_planes(const View& maps, int64_t n, int64_t k, int count, A* planes, Copy copy) {
   const int64_t size = count_pixels(maps), height = maps.size[2], width = maps.size[3];
@@ -43,17 +43,20 @@ void for_each_plane(const View& maps, const View& result, Context& context, doub
   const int64_t size = count_pixels(maps), channels = maps.size[1];
   const bool copies_in = !has_usable_planes<T>(maps);
   const bool copies_out = result.data && !has_usable_planes<T>(result);
-  // A short last group would read all of the image's memory again.
-  const int together = channels < 2 * cpu::kLanes<A> ? channels : cpu::kLanes<A>;
-  const int most = is_channels_last(maps) || is_channels_last(result) ? together : 1;
-  const int64_t groups = ceil_div(channels, most), room = std::min<int64_t>(most, channels) * size;
+  // Channels-last maps are transposed a vector of channels at a time. With fewer than two vectors,
+  // all go together, because a short second group would read the whole image again.
+  const int channels_last_group = channels < 2 * cpu::kLanes<A> ? channels : cpu::kLanes<A>;
+  const int maps_per_task =
+      is_channels_last(maps) || is_channels_last(result) ? channels_last_group : 1;
+  const int64_t groups = ceil_div(channels, maps_per_task),
+                buffer_size = std::min<int64_t>(maps_per_task, channels) * size;
 
   const cpu::Tasks tasks(maps.size[0] * groups, count_maps(maps) * cost, 64);
-  const cpu::PerWorker<A> inputs(context, tasks, copies_in ? room : 0);
-  const cpu::PerWorker<A> outputs(context, tasks, copies_out ? room : 0);
+  const cpu::PerWorker<A> inputs(context, tasks, copies_in ? buffer_size : 0);
+  const cpu::PerWorker<A> outputs(context, tasks, copies_out ? buffer_size : 0);
   tasks.run([&](int64_t task, int worker) {
-    const int64_t n = task / groups, k = task % groups * most;
-    const int count = int(std::min<int64_t>(most, channels - k));
+    const int64_t n = task / groups, k = task % groups * maps_per_task;
+    const int count = int(std::min<int64_t>(maps_per_task, channels - k));
     if (copies_in) {
       match_planes<const T>(maps, n, k, count, inputs[worker],
                             [](auto stored, auto planes, int64_t rows, int64_t columns) {
@@ -80,24 +83,24 @@ class Coordinates {
   static constexpr int L = cpu::kLanes<A>;
 
  public:
-  explicit Coordinates(int width) : width_(width), right_(L % width), down_(L / width) {
+  explicit Coordinates(int width) : width_(width), step_x_(L % width), step_y_(L / width) {
     for (int i = 0, column = 0, row = 0; i < L; ++i) {
       x[i] = column, y[i] = row;
       if (++column == width) column = 0, ++row;
     }
   }
 
-  PYOPS_INLINE void advance(A right, A down) {
-    const auto wraps = x >= width_ - right;
-    x = wraps ? x + (right - width_) : x + right;
-    y = wraps ? y + (down + 1) : y + down;
+  PYOPS_INLINE void advance(A step_x, A step_y) {
+    const auto wraps = x >= width_ - step_x;
+    x = wraps ? x + (step_x - width_) : x + step_x;
+    y = wraps ? y + (step_y + 1) : y + step_y;
   }
-  PYOPS_INLINE void next() { advance(right_, down_); }
+  PYOPS_INLINE void next() { advance(step_x_, step_y_); }
 
   V x, y;
 
  private:
-  A width_, right_, down_;
+  A width_, step_x_, step_y_;
 };
 
 }  // namespace pyops::heatmaps

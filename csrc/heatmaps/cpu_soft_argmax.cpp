@@ -10,21 +10,22 @@ using namespace cpu;
 template <class A>
 void write_moments(const SoftArgmax& problem, const Coordinates<A>& start, int64_t index,
                    const A* plane) {
-  constexpr int L = kLanes<A>, kChunk = 32 * L;  // Sums of sums lose fewer digits.
+  constexpr int L = kLanes<A>, kChunk = 32 * L;  // Summing in chunks limits the rounding error.
   const int size = count_pixels(problem.maps);
-  const A largest = largest_of(plane, size), sharpness = A(1 / problem.temperature);
-  Coordinates<A> at = start;
+  const A largest = largest_of(plane, size), inverse_temperature = A(1 / problem.temperature);
+  Coordinates<A> pixel = start;
   Vec<A> sum{}, sum_x{}, sum_y{};
   for (int first = 0; first < size; first += kChunk) {
-    Vec<A> part{}, part_x{}, part_y{};
-    for (int i = first; i < std::min(first + kChunk, size); i += L, at.next()) {
+    Vec<A> chunk_sum{}, chunk_x{}, chunk_y{};
+    for (int i = first; i < std::min(first + kChunk, size); i += L, pixel.next()) {
       prefetch(plane, i + size);
       const Vec<A> weight =
-          weight_of(load_up_to(plane + i, size - i, -kInfinity<A>), largest, sharpness);
-      part += weight;
-      part_x = multiply_add(weight, at.x, part_x), part_y = multiply_add(weight, at.y, part_y);
+          weight_of(load_up_to(plane + i, size - i, -kInfinity<A>), largest, inverse_temperature);
+      chunk_sum += weight;
+      chunk_x = multiply_add(weight, pixel.x, chunk_x),
+      chunk_y = multiply_add(weight, pixel.y, chunk_y);
     }
-    sum += part, sum_x += part_x, sum_y += part_y;
+    sum += chunk_sum, sum_x += chunk_x, sum_y += chunk_y;
   }
   Moments<A>{largest, lane_sum(sum), lane_sum(sum_x), lane_sum(sum_y)}.write(problem, index);
 }
@@ -33,11 +34,11 @@ template <class A>
 void write_gradient(const SoftArgmax& problem, const Coordinates<A>& start, int64_t index,
                     const A* plane, A* result) {
   const int size = count_pixels(problem.maps);
-  const Pull<A> pull(problem, index);
-  Coordinates<A> at = start;
-  for (int i = 0; i < size; i += kLanes<A>, at.next()) {
+  const MapGradient<A> gradient(problem, index);
+  Coordinates<A> pixel = start;
+  for (int i = 0; i < size; i += kLanes<A>, pixel.next()) {
     store_up_to(result + i, size - i,
-                pull.at(load_up_to(plane + i, size - i, -kInfinity<A>), at.x, at.y));
+                gradient.at(load_up_to(plane + i, size - i, -kInfinity<A>), pixel.x, pixel.y));
   }
 }
 

@@ -14,8 +14,9 @@ struct Strip {
   A rows[kRows][kBlurColumns + 2 * kMaxBlurRadius];
 };
 
-// Blurs column `x` from row `top` on, with zeros round the map. Each step away from the rows slides
-// two windows, so that a pixel is loaded once for all of them.
+// Blurs kRows rows of column `x` vertically, from row `top` on, with zeros outside the map. As the
+// distance grows, two windows of registers slide up and down, so each pixel is loaded once for all
+// the rows.
 template <class T, class A, int kRows>
 __device__ __forceinline__ void blur_down(const Plane<T>& plane, const Blur<A>& blur, int top,
                                           int x, A (&sums)[kRows]) {

@@ -1,5 +1,6 @@
-// Heatmap decoding on CUDA, in one launch. A block finds the peaks of up to eight maps, and then a
-// warp for each map blurs round its peak. The few maps that must be blurred whole take the block.
+// Heatmap decoding on CUDA, in one launch. A block finds the argmax of up to eight maps, and then
+// one warp for each map blurs round its peak. The few maps that must be blurred whole are handled
+// by the whole block.
 #include "heatmaps/cuda_blur.cuh"
 #include "heatmaps/refine.h"
 
@@ -15,10 +16,10 @@ constexpr int kWantedBlocks = 128;
 // A warp's request that the block blur its whole map.
 template <class A>
 struct WholeBlur {
-  enum State : int { kUnwanted, kWanted, kDone };
+  enum State : int { kNotRequested, kRequested, kDone };
 
   State state;
-  A largest[kWarps];  // Of each warp's strips.
+  A largest[kWarps];  // The maximum over each warp's strips.
 };
 
 // The Team of blur.h.
@@ -42,8 +43,9 @@ struct WarpTeam {
   }
 };
 
-// Stands in for that of blur.h. The first call asks the block and returns NaN, which ends the
-// refinement. The kernel then refines that map again.
+// Overloads the `blurred_max` of blur.h, because one warp would take too long over a whole map. The
+// first call posts a request to the block and returns NaN, which ends the refinement. Once the
+// block has answered, the kernel refines that map again.
 template <class T, class A>
 __device__ __forceinline__ A blurred_max(const WarpTeam<T>& team, const Blur<A>&) {
   WholeBlur<A>& whole = *team.whole;
@@ -51,7 +53,7 @@ __device__ __forceinline__ A blurred_max(const WarpTeam<T>& team, const Blur<A>&
     return warp_max(whole.largest[lane_index() % kWarps]);
   }
   __syncwarp();
-  if (lane_index() == 0) whole.state = WholeBlur<A>::kWanted;
+  if (lane_index() == 0) whole.state = WholeBlur<A>::kRequested;
   return kNaN<A>;
 }
 
@@ -80,30 +82,31 @@ __global__ void __launch_bounds__(kMapThreads, sizeof(T) == sizeof(double) ? 1 :
   using Whole = WholeBlur<A>;
   const View& maps = params.problem.maps;
   Memory<A>& memory = *shared_memory<Memory<A>>();
-  const Role role(maps, params.map_shift);
+  const MapAssignment assignment(maps, params.map_shift);
   const int warp = warp_index(), parts = kMapThreads >> params.map_shift;
-  const int slice_begin = role.part / kWarp * params.slice_size;
+  const int slice_begin = assignment.part / kWarp * params.slice_size;
   const Range slice{slice_begin, std::min(slice_begin + params.slice_size, count_pixels(maps))};
   for (int64_t first = int64_t(blockIdx.x) << params.map_shift; first < count_maps(maps);
        first += int64_t(gridDim.x) << params.map_shift) {
     const int count = int(std::min<int64_t>(count_maps(maps) - first, 1 << params.map_shift));
     Best<A, int> peak{-kInfinity<A>, 0};
-    if (role.map < count) {
-      Plane<T>(maps, first + role.map)
+    if (assignment.map < count) {
+      Plane<T>(maps, first + assignment.map)
           .template for_each_run<kPeakRunsInFlight>(
-              slice, role.part % kWarp, [&](int start, const A(&values)[kRun]) {
+              slice, assignment.part % kWarp, [&](int start, const A(&values)[kRun]) {
                 unrolled<kRun>(kRun, [&](int i) { peak.offer(values[i], start + i); });
               });
     }
-    memory.peaks[role.map * parts + role.part] = peak;
-    if (lane_index() == 0) memory.whole[warp].state = Whole::kUnwanted;
+    memory.peaks[assignment.map * parts + assignment.part] = peak;
+    if (lane_index() == 0) memory.whole[warp].state = Whole::kNotRequested;
     __syncthreads();
 
     bool is_pending = warp < count;
     if (is_pending) {
-      const Best<A, int>* const own = memory.peaks + warp * parts;
-      peak = own[lane_index()];
-      for (int part = lane_index() + kWarp; part < parts; part += kWarp) peak.merge(own[part]);
+      const Best<A, int>* const map_peaks = memory.peaks + warp * parts;
+      peak = map_peaks[lane_index()];
+      for (int part = lane_index() + kWarp; part < parts; part += kWarp)
+        peak.merge(map_peaks[part]);
       peak = warp_best(peak);
     }
     while (true) {
@@ -115,11 +118,11 @@ __global__ void __launch_bounds__(kMapThreads, sizeof(T) == sizeof(double) ? 1 :
                                &memory.whole[warp]};
         write_position(params.problem, params.blur, team, first + warp, peak);
         __syncwarp();
-        is_pending = memory.whole[warp].state == Whole::kWanted;
+        is_pending = memory.whole[warp].state == Whole::kRequested;
       }
       if (!__syncthreads_or(is_pending)) break;
       for (int map = 0; map < count; ++map) {
-        if (memory.whole[map].state != Whole::kWanted) continue;
+        if (memory.whole[map].state != Whole::kRequested) continue;
         const A largest = blurred_max_of_strips(Plane<T>(maps, first + map), params.blur,
                                                 memory.warps[warp].strip);
         if (lane_index() == 0) memory.whole[map].largest[warp] = largest;

@@ -21,7 +21,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   using A = Acc<T>;
   const View& maps = params.problem.maps;
   const int height = int(maps.size[2]), width = int(maps.size[3]);
-  Best<A, int>* const warps = shared_memory<Best<A, int>>();
+  Best<A, int>* const warp_bests = shared_memory<Best<A, int>>();
   for (int64_t index = blockIdx.x; index < count_maps(maps); index += gridDim.x) {
     const int64_t n = index / maps.size[1];
     const Roi<A> roi(params.problem.rois, n);
@@ -39,10 +39,10 @@ __global__ void __launch_bounds__(kThreads, 2)
       best.offer(row.value, y * roi.columns + int(row.index));
     }
     best = warp_best(best);
-    if (lane_index() == 0) warps[warp_index()] = best;
+    if (lane_index() == 0) warp_bests[warp_index()] = best;
     __syncthreads();
     if (threadIdx.x == 0) {
-      for (int warp = 1; warp < kWarps; ++warp) best.merge(warps[warp]);
+      for (int warp = 1; warp < kWarps; ++warp) best.merge(warp_bests[warp]);
       roi.write(params.problem, index, best);
       if (roi.is_too_large()) report(params.latch, roi.wrong(n));
     }

@@ -1,6 +1,7 @@
-// The highest local maxima on CUDA. The first launch keeps the best two peaks of each small chunk
-// of an image. In the second, a block selects from those. A chunk can hold more that belong in the
-// result only if its second was selected, so the block reads those few chunks again.
+// The top-k local maxima on CUDA. The first launch keeps the best two peaks of each small chunk of
+// an image. In the second, one block for each image selects the top k from those. A chunk can hold
+// a third peak of the top k only if its second was selected, so the block reads those few chunks
+// again.
 #include "common/cuda/byte_offset.cuh"
 #include "heatmaps/cuda_shortlist.cuh"
 
@@ -28,7 +29,7 @@ struct Params {
   int strips, chunks;
   int bands;  // The strips in a column.
   Divisor by_channels, by_width, by_bands, by_pixels;
-  int64_t first_image = 0;  // Of this launch.
+  int64_t first_image = 0;  // The first image of this launch.
 };
 
 // Strips are numbered in the order of their addresses, so that a warp's loads coalesce.
@@ -63,7 +64,7 @@ struct Strip {
   }
 };
 
-// A strip's pixels.
+// The local maxima in one strip.
 template <class A>
 struct StripPeaks {
   A scores[kStripRows<A>];  // NaN where there is no peak.
@@ -74,8 +75,8 @@ struct StripPeaks {
   }
 };
 
-// Finds the pixels of this lane's strip that are at least each of their neighbours. NaN is no peak,
-// and lets no neighbour be one. Past a border the edge pixel is read again.
+// Finds the pixels of this lane's strip that are at least each of their neighbours. NaN is not a
+// peak, and neither is a pixel next to one. Past a border the edge pixel is read again.
 template <class T, class A>
 __device__ __forceinline__ StripPeaks<A> read_chunk(const Params<A>& params, int64_t n, int chunk) {
   const View& maps = params.problem.maps;
@@ -111,18 +112,18 @@ __device__ __forceinline__ Peak<A> take_best(StripPeaks<A>& found) {
   unrolled<kStripRows<A> - 1>(kStripRows<A>,
                               [&](int i) { score = larger(score, found.scores[i + 1]); });
   score = warp_reduce(score, larger);
-  Peak<A> own = Peak<A>::none();
+  Peak<A> lane_best = Peak<A>::none();
   PYOPS_UNROLL
   for (int i = kStripRows<A> - 1; i >= 0; --i) {
-    if (found.scores[i] == score) own = found[i];
+    if (found.scores[i] == score) lane_best = found[i];
   }
-  const int index = warp_reduce(own.index, [](int a, int b) { return std::min(a, b); });
+  const int index = warp_reduce(lane_best.index, [](int a, int b) { return std::min(a, b); });
   unrolled<kStripRows<A>>(kStripRows<A>, [&](int i) {
     if (found[i].index == index) found.scores[i] = kNaN<A>;
   });
-  // The score comes from its own lane, since a zero has a sign.
-  const int lane = __ffs(__ballot_sync(kAllLanes, own.index == index)) - 1;
-  return {__shfl_sync(kAllLanes, own.score, lane), index};
+  // Take the score from the winning lane, because the reduction may have swapped 0 and -0.
+  const int lane = __ffs(__ballot_sync(kAllLanes, lane_best.index == index)) - 1;
+  return {__shfl_sync(kAllLanes, lane_best.score, lane), index};
 }
 
 template <class T>
@@ -139,24 +140,26 @@ __global__ void __launch_bounds__(kScanThreads, 4)
   }
 }
 
-// Calls f(peaks) in the whole block until each of `count` peaks has come to one thread.
+// Deals `count` peaks out to the block's threads, a batch at a time, and calls f(batch) in every
+// thread. Batches are padded with Peak::none().
 template <class A, class F>
 __device__ __forceinline__ void for_each_batch(const Peak<A>* kept, int count, F f) {
 #pragma unroll 1
   for (int first = 0; first < count; first += kKeptInFlight<A> * blockDim.x) {
     Peak<A> peaks[kKeptInFlight<A>];
     unrolled<kKeptInFlight<A>>(kKeptInFlight<A>, [&](int i) {
-      const unsigned at = first + i * blockDim.x + threadIdx.x;
+      const unsigned index = first + i * blockDim.x + threadIdx.x;
       peaks[i] = Peak<A>::none();
-      if (at < unsigned(count)) peaks[i] = *add_bytes(kept, uint64_t(at) * sizeof(Peak<A>));
+      if (index < unsigned(count)) peaks[i] = *add_bytes(kept, uint64_t(index) * sizeof(Peak<A>));
     });
     f(peaks);
   }
 }
 
-// The selected seconds. Each was selected after its chunk's first.
+// The selected peaks that were second in their chunk. Each implies that its chunk's first was
+// selected too, so they are at most half of the selection.
 template <class A>
-struct Crowded {
+struct ChunksToRescan {
   Peak<A> seconds[kMaxPeaks / 2];
   int count;
 };
@@ -166,14 +169,14 @@ __global__ void __launch_bounds__(kMaxSelectThreads, 1)
     select_peaks(const __grid_constant__ Params<Acc<T>> params) {
   using A = Acc<T>;
   const int wanted = params.problem.count, chunks = params.chunks;
-  Crowded<A>& crowded = *shared_memory<Crowded<A>>();
+  ChunksToRescan<A>& rescan = *shared_memory<ChunksToRescan<A>>();
   const auto chunk_of = [&](const Peak<A>& peak) {
     return Strip::holding(params, peak).number(params) / kWarp;
   };
   const int64_t n = params.first_image + blockIdx.x;
   const Peak<A>* const kept = params.kept + n * 2 * chunks;
-  if (threadIdx.x == 0) crowded.count = 0;
-  Shortlist<A> list(shared_memory<Peak<A>>(sizeof(Crowded<A>)), wanted);
+  if (threadIdx.x == 0) rescan.count = 0;
+  Shortlist<A> list(shared_memory<Peak<A>>(sizeof(ChunksToRescan<A>)), wanted);
   if (chunks > 2 * wanted) {
     Peak<A> first = Peak<A>::none(), second = first;
     for_each_batch(kept, chunks, [&](const auto& peaks) {
@@ -182,21 +185,21 @@ __global__ void __launch_bounds__(kMaxSelectThreads, 1)
         first = peak < first ? peak : first;
       }
     });
-    list.set_bar(first, second);
+    list.set_threshold(first, second);
   }
   for_each_batch(kept, 2 * chunks, [&](auto& peaks) { list.add(peaks); });
   list.flush();
 
-  if (const Peak<A> peak = list.own(); list.passes(peak)) {
+  if (const Peak<A> peak = list.ranked_peak(); list.passes(peak)) {
     if (kept[chunks + chunk_of(peak)].index == peak.index) {
-      crowded.seconds[atomicAdd(&crowded.count, 1)] = peak;
+      rescan.seconds[atomicAdd(&rescan.count, 1)] = peak;
     }
   }
   __syncthreads();
 #pragma unroll 1
-  for (int first = 0; first < crowded.count; first += blockDim.x / kWarp) {
-    const int at = first + warp_index();
-    const Peak<A> second = at < crowded.count ? crowded.seconds[at] : Peak<A>::none();
+  for (int first = 0; first < rescan.count; first += blockDim.x / kWarp) {
+    const int index = first + warp_index();
+    const Peak<A> second = index < rescan.count ? rescan.seconds[index] : Peak<A>::none();
     Peak<A> peaks[kStripRows<A>];
     unrolled<kStripRows<A>>(kStripRows<A>, [&](int i) { peaks[i] = Peak<A>::none(); });
     if (list.passes(second)) {
@@ -208,7 +211,7 @@ __global__ void __launch_bounds__(kMaxSelectThreads, 1)
     list.add(peaks);
   }
   list.flush();
-  if (int(threadIdx.x) < wanted) list.own().write(params.problem, n, threadIdx.x);
+  if (int(threadIdx.x) < wanted) list.ranked_peak().write(params.problem, n, threadIdx.x);
 }
 
 }  // namespace
@@ -219,7 +222,8 @@ void peaks(const Peaks& problem, Context& context) {
     using A = Acc<T>;
     const int bands = int(ceil_div(maps.size[2], kStripRows<A>));
     const int strips = int(maps.size[1] * bands * maps.size[3]), chunks = ceil_div(strips, kWarp);
-    // Enough to hold twice the wanted peaks, and to read every chunk's first at once.
+    // Enough threads to hold twice the wanted peaks, and to load the best peak of every chunk in
+    // one batch.
     const int wanted_threads = std::max(2 * problem.count, chunks / kKeptInFlight<A>);
     int threads = kMinSelectThreads;
     while (threads < std::min(wanted_threads, kMaxSelectThreads)) threads *= 2;
@@ -232,7 +236,7 @@ void peaks(const Peaks& problem, Context& context) {
                      Divisor(maps.size[3]),
                      Divisor(bands),
                      Divisor(count_pixels(maps))};
-    const size_t shared_bytes = sizeof(Crowded<A>) + Shortlist<A>::shared_bytes(threads);
+    const size_t shared_bytes = sizeof(ChunksToRescan<A>) + Shortlist<A>::shared_bytes(threads);
     for (; params.first_image < maps.size[0]; params.first_image += kMaxGridY) {
       const int64_t images = std::min(maps.size[0] - params.first_image, kMaxGridY);
       launch(context, scan_chunks<T>, ceil_div(chunks, kScanWarps), images, kScanThreads, 0,

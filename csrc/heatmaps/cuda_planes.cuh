@@ -1,6 +1,7 @@
-// Reading whole maps on CUDA. A block takes kMaps maps, and each is read by 32 threads in runs of
-// kRun pixels. Those threads are a warp, or for channels-last maps every kMaps-th thread, so loads
-// coalesce in both layouts and each pixel falls to the same part in both.
+// Reading whole maps on CUDA. A block takes kMaps maps. Each map is split into 32 parts, one for
+// each thread, that interleave in runs of kRun pixels. A map's threads are one warp, or every
+// kMaps-th thread for channels-last maps. So loads coalesce in both layouts, and both sum in the
+// same order.
 #pragma once
 
 #include "common/cuda/kernel.cuh"
@@ -18,8 +19,8 @@ struct Plane {
   const View& maps;
   T* data;
 
-  __device__ __forceinline__ Plane(const View& all, int64_t index)
-      : maps(all), data(all.at<T>(index / all.size[1], index % all.size[1])) {}
+  __device__ __forceinline__ Plane(const View& all_maps, int64_t index)
+      : maps(all_maps), data(all_maps.at<T>(index / all_maps.size[1], index % all_maps.size[1])) {}
 
   __device__ __forceinline__ T& operator()(int y, int x) const {
     return data[y * maps.stride[2] + x * maps.stride[3]];
@@ -72,10 +73,10 @@ struct Plane {
 };
 
 // Which of the block's 2^map_shift maps this thread reads, and which part of it.
-struct Role {
+struct MapAssignment {
   int map, part;
 
-  __device__ __forceinline__ explicit Role(const View& maps, int map_shift = kMapShift) {
+  __device__ __forceinline__ explicit MapAssignment(const View& maps, int map_shift = kMapShift) {
     const int thread = threadIdx.x, parts = kMapThreads >> map_shift;
     map = is_channels_last(maps) ? thread & ((1 << map_shift) - 1)
                                  : (thread << map_shift) / kMapThreads;
@@ -87,13 +88,14 @@ struct Role {
 // whose lane `part` gets that part's State. It takes kMapThreads States of shared memory.
 template <class State, class Read, class Finish>
 __device__ __forceinline__ void reduce_maps(const View& maps, Read read, Finish finish) {
-  const Role role(maps);
+  const MapAssignment assignment(maps);
   State* const states = cuda::shared_memory<State>();
   const int64_t count = count_maps(maps);
   for (int64_t first = int64_t(blockIdx.x) * kMaps; first < count;
        first += int64_t(gridDim.x) * kMaps) {
-    if (first + role.map < count) {
-      states[role.map * cuda::kWarp + role.part] = read(first + role.map, role.part);
+    if (first + assignment.map < count) {
+      states[assignment.map * cuda::kWarp + assignment.part] =
+          read(first + assignment.map, assignment.part);
     }
     __syncthreads();
     if (first + cuda::warp_index() < count) finish(first + cuda::warp_index(), states[threadIdx.x]);
@@ -101,7 +103,7 @@ __device__ __forceinline__ void reduce_maps(const View& maps, Read read, Finish 
   }
 }
 
-// Every lane gets the best of the warp's.
+// The argmax over the warp, returned to every lane.
 template <class A>
 __device__ __forceinline__ Best<A, int> warp_best(Best<A, int> best) {
 #pragma unroll

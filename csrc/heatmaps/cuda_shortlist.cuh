@@ -6,9 +6,9 @@
 
 namespace pyops::heatmaps {
 
-// Thread t holds the peak of rank t. New peaks wait in shared memory until it is full, and are then
-// sorted and merged in by bitonic networks. The last one wanted is a bar that later ones must pass.
-// The whole block calls each method.
+// A block-wide top-k. Thread t holds the peak of rank t in a register. New peaks collect in shared
+// memory until it is full, and are then sorted and merged in by bitonic networks. The k-th best so
+// far is a threshold that later peaks must beat. Every thread of the block must call each method.
 template <class A>
 class Shortlist {
  public:
@@ -16,7 +16,7 @@ class Shortlist {
 
   // The block has a power of two of threads, at least `wanted`.
   __device__ __forceinline__ Shortlist(Peak<A>* memory, int wanted)
-      : waiting_(memory),
+      : pending_(memory),
         count_(&memory[blockDim.x].index),
         wanted_(wanted),
         ranks_(network_size(wanted)),
@@ -25,27 +25,29 @@ class Shortlist {
     __syncthreads();
   }
 
-  // This thread's, as of the last flush. It is Peak::none() past the wanted ranks.
-  __device__ __forceinline__ Peak<A> own() const {
-    return int(threadIdx.x) < wanted_ ? own_ : Peak<A>::none();
+  // The peak of this thread's rank as of the last flush, or Peak::none() past the wanted ranks.
+  __device__ __forceinline__ Peak<A> ranked_peak() const {
+    return int(threadIdx.x) < wanted_ ? ranked_peak_ : Peak<A>::none();
   }
-  __device__ __forceinline__ bool passes(const Peak<A>& peak) const { return peak < bar_; }
+  __device__ __forceinline__ bool passes(const Peak<A>& peak) const { return peak < threshold_; }
 
-  // Sets a first bar from each thread's best two candidates, so that few of the rest need sorting.
-  __device__ __forceinline__ void set_bar(const Peak<A>& first, const Peak<A>& second) {
-    // A bar near the end of the sorted ones would be too low. Each second stands for two peaks.
+  // Sets an initial threshold from each thread's best two candidates, so that few of the others
+  // need sorting.
+  __device__ __forceinline__ void set_threshold(const Peak<A>& first, const Peak<A>& second) {
+    // If k is close to the capacity, the k-th best of the firsts would reject little. Use the
+    // seconds then: each one proves that two peaks are at least as good.
     const bool uses_seconds = 2 * wanted_ > capacity_;
     Peak<A> best = uses_seconds ? second : first;
     publish(best);
     for (int i = threadIdx.x + capacity_; i < int(blockDim.x); i += capacity_) {
-      best = waiting_[i] < best ? waiting_[i] : best;
+      best = pending_[i] < best ? pending_[i] : best;
     }
     publish(sort(best, capacity_));
-    bar_ = waiting_[uses_seconds ? (wanted_ + 1) / 2 : wanted_];
+    threshold_ = pending_[uses_seconds ? (wanted_ + 1) / 2 : wanted_];
     __syncthreads();
   }
 
-  // Takes those of each thread's candidates that pass the bar.
+  // Adds each thread's candidates that beat the threshold, and flushes whenever the buffer fills.
   template <int N>
   __device__ __forceinline__ void add(Peak<A> (&candidates)[N]) {
     while (true) {
@@ -54,46 +56,48 @@ class Shortlist {
         if (is_full || !passes(candidates[i])) return;
         const int slot = atomicAdd(count_, 1);
         is_full = slot >= capacity_;
-        if (!is_full) waiting_[slot] = candidates[i], candidates[i] = Peak<A>::none();
+        if (!is_full) pending_[slot] = candidates[i], candidates[i] = Peak<A>::none();
       });
       if (!__syncthreads_or(is_full)) return;
       flush();
     }
   }
 
-  // Merges the waiting peaks in, and raises the bar.
+  // Merges the pending peaks into the ranking, and raises the threshold.
   __device__ __forceinline__ void flush() {
     const int count = std::min(*count_, capacity_), rank = threadIdx.x;
     if (!__syncthreads_or(count)) return;
     if (rank == 0) *count_ = 0;
-    publish(sort(rank < count ? waiting_[rank] : Peak<A>::none(), network_size(count)));
-    // The better of each rank and its mirror among the new ones is a bitonic sequence of the best.
+    publish(sort(rank < count ? pending_[rank] : Peak<A>::none(), network_size(count)));
+    // Compare the ranking with the new peaks in reverse order. The winners are the best of both
+    // lists, and form a bitonic sequence.
     if (const int mirror = ranks_ - 1 - rank; mirror >= 0 && mirror < count) {
-      own_ = waiting_[mirror] < own_ ? waiting_[mirror] : own_;
+      ranked_peak_ = pending_[mirror] < ranked_peak_ ? pending_[mirror] : ranked_peak_;
     }
-    own_ = merge(own_, ranks_, ranks_);
-    publish(own_);
-    bar_ = waiting_[wanted_ - 1] < bar_ ? waiting_[wanted_ - 1] : bar_;
+    ranked_peak_ = merge(ranked_peak_, ranks_, ranks_);
+    publish(ranked_peak_);
+    threshold_ = pending_[wanted_ - 1] < threshold_ ? pending_[wanted_ - 1] : threshold_;
     __syncthreads();
   }
 
  private:
   static constexpr int kMinCapacity = 256;
 
-  // A power of two of whole warps.
+  // The smallest power of two that holds `peaks` and is at least a warp.
   static __device__ __forceinline__ int network_size(int peaks) {
     return 1 << (32 - __clz(std::max(peaks, +cuda::kWarp) - 1));
   }
 
-  // Lets every thread read each one's `peak` from `waiting_`.
+  // Lets every thread read each one's `peak` from `pending_`.
   __device__ __forceinline__ void publish(const Peak<A>& peak) const {
     __syncthreads();
-    waiting_[threadIdx.x] = peak;
+    pending_[threadIdx.x] = peak;
     __syncthreads();
   }
 
-  // One step of a network: what this thread keeps of its peak and that from `distance` away. Runs
-  // are sorted in alternate directions.
+  // One compare-exchange of a bitonic network: returns which of its own peak and its partner's this
+  // thread keeps. The partner is `distance` away, and neighbouring runs are sorted in opposite
+  // directions.
   static __device__ __forceinline__ Peak<A> keep(const Peak<A>& peak, const Peak<A>& other,
                                                  int distance, int run) {
     const bool keeps_worse = (threadIdx.x & run ? ~threadIdx.x : threadIdx.x) & distance;
@@ -118,7 +122,7 @@ class Shortlist {
 #pragma unroll 1
     for (int distance = run / 2; distance >= cuda::kWarp; distance /= 2) {
       publish(peak);
-      if (is_active) peak = keep(peak, waiting_[threadIdx.x ^ distance], distance, run);
+      if (is_active) peak = keep(peak, pending_[threadIdx.x ^ distance], distance, run);
     }
     return is_active ? merge_lanes(peak, cuda::kWarp / 2, run) : peak;
   }
@@ -133,10 +137,10 @@ class Shortlist {
     return peak;
   }
 
-  Peak<A>* const waiting_;
-  int* const count_;  // It passes the capacity when peaks are turned away.
+  Peak<A>* const pending_;
+  int* const count_;  // The number of pending peaks. It exceeds the capacity when some did not fit.
   const int wanted_, ranks_, capacity_;
-  Peak<A> own_ = Peak<A>::none(), bar_ = Peak<A>::none();
+  Peak<A> ranked_peak_ = Peak<A>::none(), threshold_ = Peak<A>::none();
 };
 
 }  // namespace pyops::heatmaps

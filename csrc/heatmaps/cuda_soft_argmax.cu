@@ -13,8 +13,8 @@ struct Params {
 };
 
 template <class A>
-__device__ __forceinline__ void rescale(Moments<A>& moments, A largest, A sharpness) {
-  const A factor = weight_of(moments.largest, largest, sharpness);
+__device__ __forceinline__ void rescale(Moments<A>& moments, A largest, A inverse_temperature) {
+  const A factor = weight_of(moments.largest, largest, inverse_temperature);
   moments = {largest, moments.sum * factor, moments.x * factor, moments.y * factor};
 }
 
@@ -35,27 +35,28 @@ __global__ void __launch_bounds__(kMapThreads, 2)
     write_moments(const __grid_constant__ Params params) {
   using A = Acc<T>;
   const SoftArgmax& problem = params.problem;
-  const A sharpness = A(1 / problem.temperature);
+  const A inverse_temperature = A(1 / problem.temperature);
   reduce_maps<Moments<A>>(
       problem.maps,
       [&](int64_t index, int part) {
-        Moments<A> own{std::numeric_limits<A>::lowest(), 0, 0, 0};
+        Moments<A> moments{std::numeric_limits<A>::lowest(), 0, 0, 0};
         Plane<T>(problem.maps, index).for_each_run(part, [&](int first, const A(&values)[kRun]) {
-          A largest = own.largest;
+          A largest = moments.largest;
           unrolled<kRun>(kRun, [&](int i) { largest = std::max(largest, values[i]); });
-          rescale(own, largest, sharpness);
+          rescale(moments, largest, inverse_temperature);
           for_coordinates<A>(params, first, [&](int i, A x, A y) {
-            const A weight = weight_of(values[i], largest, sharpness);
-            own = {largest, own.sum + weight, multiply_add(weight, x, own.x),
-                   multiply_add(weight, y, own.y)};
+            const A weight = weight_of(values[i], largest, inverse_temperature);
+            moments = {largest, moments.sum + weight, multiply_add(weight, x, moments.x),
+                       multiply_add(weight, y, moments.y)};
           });
         });
-        return own;
+        return moments;
       },
-      [&](int64_t index, Moments<A> own) {
-        rescale(own, warp_max(own.largest), sharpness);
-        own = {own.largest, warp_sum(own.sum), warp_sum(own.x), warp_sum(own.y)};
-        if (lane_index() == 0) own.write(problem, index);
+      [&](int64_t index, Moments<A> moments) {
+        rescale(moments, warp_max(moments.largest), inverse_temperature);
+        moments = {moments.largest, warp_sum(moments.sum), warp_sum(moments.x),
+                   warp_sum(moments.y)};
+        if (lane_index() == 0) moments.write(problem, index);
       });
 }
 
@@ -64,20 +65,22 @@ __global__ void __launch_bounds__(kMapThreads, 2)
     write_gradient(const __grid_constant__ Params params) {
   using A = Acc<T>;
   const SoftArgmax& problem = params.problem;
-  const Role role(problem.maps);
-  for (int64_t index = int64_t(blockIdx.x) * kMaps + role.map; index < count_maps(problem.maps);
-       index += int64_t(gridDim.x) * kMaps) {
-    const Pull<A> pull(problem, index);
+  const MapAssignment assignment(problem.maps);
+  for (int64_t index = int64_t(blockIdx.x) * kMaps + assignment.map;
+       index < count_maps(problem.maps); index += int64_t(gridDim.x) * kMaps) {
+    const MapGradient<A> gradient(problem, index);
     const Plane<T> result(problem.gradient, index);
     const bool has_vectors = result.has_vectors();
-    Plane<T>(problem.maps, index).for_each_run(role.part, [&](int first, const A(&values)[kRun]) {
-      Vector<T, kRun> run;
-      for_coordinates<A>(params, first,
-                         [&](int i, A x, A y) { run.item[i] = T(pull.at(values[i], x, y)); });
-      if (has_vectors) return store_vector(result.data + first, run);
-      unrolled<kRun>(count_pixels(problem.maps) - first,
-                     [&](int i) { result[first + i] = run.item[i]; });
-    });
+    Plane<T>(problem.maps, index)
+        .for_each_run(assignment.part, [&](int first, const A(&values)[kRun]) {
+          Vector<T, kRun> run;
+          for_coordinates<A>(params, first, [&](int i, A x, A y) {
+            run.item[i] = T(gradient.at(values[i], x, y));
+          });
+          if (has_vectors) return store_vector(result.data + first, run);
+          unrolled<kRun>(count_pixels(problem.maps) - first,
+                         [&](int i) { result[first + i] = run.item[i]; });
+        });
   }
 }
 

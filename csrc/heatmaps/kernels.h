@@ -16,7 +16,7 @@ struct Decode {
   View maps;
   Refine refine;
   int blur_radius;
-  double blur_sigma;  // 0 for the refinement's own.
+  double blur_sigma;  // 0 selects the refinement's default.
   void *xy, *scores;
 };
 void decode(const Decode& problem, Context& context);
@@ -42,7 +42,7 @@ void keypoints(const Keypoints& problem, Context& context);
 
 struct Peaks {
   View maps;  // An image has at most 2^30 values.
-  int count;  // For each image.
+  int count;  // The peaks wanted from each image.
   void *xy, *scores;
   int64_t* classes;
 };

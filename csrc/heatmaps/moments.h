@@ -5,12 +5,13 @@
 
 namespace pyops::heatmaps {
 
-// A pixel's weight, before it is divided by the sum of them all.
+// A pixel's softmax weight, not yet divided by the sum.
 template <class V, class A>
-PYOPS_INLINE V weight_of(V value, A largest, A sharpness) {
-  return Math<V>::exp((value - largest) * sharpness);
+PYOPS_INLINE V weight_of(V value, A largest, A inverse_temperature) {
+  return Math<V>::exp((value - largest) * inverse_temperature);
 }
 
+// A map's maximum, the sum of its weights, and its first moments.
 template <class A>
 struct Moments {
   A largest, sum;
@@ -24,24 +25,25 @@ struct Moments {
   }
 };
 
-// One map's gradient.
+// The coefficients of one map's gradient. A pixel's gradient is its probability, times its offset
+// from the mean position, dotted with the upstream gradient and divided by the temperature.
 template <class A>
-struct Pull {
+struct MapGradient {
   Moments<A> mean;
-  A sharpness, along_x, along_y;
+  A inverse_temperature, scale_x, scale_y;
 
-  PYOPS_INLINE Pull(const SoftArgmax& problem, int64_t index)
+  PYOPS_INLINE MapGradient(const SoftArgmax& problem, int64_t index)
       : mean(static_cast<const Moments<A>*>(problem.moments)[index]),
-        sharpness(A(1 / problem.temperature)) {
+        inverse_temperature(A(1 / problem.temperature)) {
     const int64_t n = index / problem.maps.size[1], k = index % problem.maps.size[1];
-    along_x = problem.upstream.read<A>(n, k, 0) * sharpness / mean.sum;
-    along_y = problem.upstream.read<A>(n, k, 1) * sharpness / mean.sum;
+    scale_x = problem.upstream.read<A>(n, k, 0) * inverse_temperature / mean.sum;
+    scale_y = problem.upstream.read<A>(n, k, 1) * inverse_temperature / mean.sum;
   }
 
   template <class V>
   PYOPS_INLINE V at(V value, V x, V y) const {
-    return weight_of(value, mean.largest, sharpness) *
-           ((x - mean.x) * along_x + (y - mean.y) * along_y);
+    return weight_of(value, mean.largest, inverse_temperature) *
+           ((x - mean.x) * scale_x + (y - mean.y) * scale_y);
   }
 };
 

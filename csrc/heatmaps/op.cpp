@@ -10,8 +10,9 @@ View view_maps(const Call& call, const Tensor& tensor, const char* name) {
   return maps;
 }
 
-// [N, K], or [N, K, values].
-Call::Output for_each_map(const Call& call, const View& maps, std::optional<int64_t> values = {}) {
+// Allocates an output of shape [N, K], or [N, K, values].
+Call::Output per_map_output(const Call& call, const View& maps,
+                            std::optional<int64_t> values = {}) {
   Shape shape{maps.size[0], maps.size[1]};
   if (values) shape.push_back(*values);
   return call.empty(shape, acc_dtype(maps.dtype));
@@ -27,14 +28,14 @@ std::tuple<Tensor, Tensor> decode_heatmaps(const Tensor& heatmaps, const std::st
                "blur_kernel must be odd, from 1 to ", 2 * kMaxBlurRadius + 1, ", got ",
                blur_kernel);
   if (blur_sigma) call.require_positive("blur_sigma", *blur_sigma);
-  const auto xy = for_each_map(call, maps, 2), scores = for_each_map(call, maps);
+  const auto xy = per_map_output(call, maps, 2), scores = per_map_output(call, maps);
   decode(
       {maps, method, int(blur_kernel / 2), blur_sigma.value_or(0), xy.view.data, scores.view.data},
       call);
   return {xy.tensor, scores.tensor};
 }
 
-SoftArgmax describe_soft(const Call& call, const Tensor& heatmaps, double temperature) {
+SoftArgmax describe_soft_argmax(const Call& call, const Tensor& heatmaps, double temperature) {
   SoftArgmax problem{};
   problem.maps = view_maps(call, heatmaps, "heatmaps");
   call.require(temperature >= 1e-30 && temperature <= 1e30,
@@ -45,9 +46,9 @@ SoftArgmax describe_soft(const Call& call, const Tensor& heatmaps, double temper
 
 std::tuple<Tensor, Tensor> expectation(const Tensor& heatmaps, double temperature) {
   Call call("soft_argmax", heatmaps);
-  SoftArgmax problem = describe_soft(call, heatmaps, temperature);
-  const auto xy = for_each_map(call, problem.maps, 2),
-             moments = for_each_map(call, problem.maps, 4);
+  SoftArgmax problem = describe_soft_argmax(call, heatmaps, temperature);
+  const auto xy = per_map_output(call, problem.maps, 2),
+             moments = per_map_output(call, problem.maps, 4);
   problem.xy = xy.view.data;
   problem.moments = moments.view.data;
   soft_argmax(problem, call);
@@ -57,7 +58,7 @@ std::tuple<Tensor, Tensor> expectation(const Tensor& heatmaps, double temperatur
 Tensor expectation_gradient(const Tensor& grad, const Tensor& moments, bool channels_last,
                             const Tensor& heatmaps, double temperature) {
   Call call("soft_argmax_backward", heatmaps);
-  SoftArgmax problem = describe_soft(call, heatmaps, temperature);
+  SoftArgmax problem = describe_soft_argmax(call, heatmaps, temperature);
   const View& maps = problem.maps;
   problem.moments =
       call.saved(moments, "moments", {maps.size[0], maps.size[1], 4}, acc_dtype(maps.dtype));
@@ -76,7 +77,7 @@ std::tuple<Tensor, Tensor> heatmaps_to_keypoints(const Tensor& heatmaps, const T
   const View maps = view_maps(call, heatmaps, "maps"), boxes = call.view(rois, "rois", 2, "[N, 4]");
   call.require(boxes.size[0] == maps.size[0] && boxes.size[1] == 4, "rois must have shape [",
                maps.size[0], ", 4], one for each row of maps, got ", ShapeOf{rois});
-  const auto points = for_each_map(call, maps, 3), scores = for_each_map(call, maps);
+  const auto points = per_map_output(call, maps, 3), scores = per_map_output(call, maps);
   call.run_checked(keypoints, {maps, boxes, points.view.data, scores.view.data});
   return {points.tensor, scores.tensor};
 }
@@ -96,8 +97,8 @@ std::tuple<Tensor, Tensor, Tensor> heatmap_peaks(const Tensor& heatmaps, int64_t
 }
 
 const Registration kDecode("decode_heatmaps", TORCH_BOX(&decode_heatmaps));
-const Registration kSoft("soft_argmax", TORCH_BOX(&expectation));
-const Registration kSoftGradient("soft_argmax_backward", TORCH_BOX(&expectation_gradient));
+const Registration kSoftArgmax("soft_argmax", TORCH_BOX(&expectation));
+const Registration kSoftArgmaxGradient("soft_argmax_backward", TORCH_BOX(&expectation_gradient));
 const Registration kKeypoints("heatmaps_to_keypoints", TORCH_BOX(&heatmaps_to_keypoints));
 const Registration kPeaks("heatmap_peaks", TORCH_BOX(&heatmap_peaks));
 

@@ -7,15 +7,16 @@ namespace pyops::heatmaps {
 
 template <class A>
 struct alignas(2 * sizeof(A)) Peak {
-  static constexpr int kNowhere = std::numeric_limits<int>::max();
+  static constexpr int kNoIndex = std::numeric_limits<int>::max();
 
   A score;
   int index;  // Flat, in [K, H, W].
 
-  // What every peak comes before.
-  static PYOPS_INLINE Peak none() { return {-kInfinity<A>, kNowhere}; }
+  // A placeholder that ranks after every real peak.
+  static PYOPS_INLINE Peak none() { return {-kInfinity<A>, kNoIndex}; }
 
-  // A total order, so the result does not depend on the order in which peaks are found.
+  // Whether this peak ranks before `other`: it has a higher score, or the same score and a lower
+  // index. The order is total, so the result does not depend on the order in which peaks are found.
   PYOPS_INLINE bool operator<(const Peak& other) const {
     return (score > other.score) | ((score == other.score) & (index < other.index));
   }
@@ -23,11 +24,11 @@ struct alignas(2 * sizeof(A)) Peak {
   PYOPS_INLINE void write(const Peaks& problem, int64_t n, int rank) const {
     const int width = int(problem.maps.size[3]), pixels = count_pixels(problem.maps);
     const int64_t slot = n * problem.count + rank;
-    const bool real = index != kNowhere;
-    static_cast<A*>(problem.xy)[2 * slot] = real ? A(index % width) : A(-1);
-    static_cast<A*>(problem.xy)[2 * slot + 1] = real ? A(index % pixels / width) : A(-1);
-    static_cast<A*>(problem.scores)[slot] = real ? score : A(0);
-    problem.classes[slot] = real ? index / pixels : -1;
+    const bool is_real = index != kNoIndex;
+    static_cast<A*>(problem.xy)[2 * slot] = is_real ? A(index % width) : A(-1);
+    static_cast<A*>(problem.xy)[2 * slot + 1] = is_real ? A(index % pixels / width) : A(-1);
+    static_cast<A*>(problem.scores)[slot] = is_real ? score : A(0);
+    problem.classes[slot] = is_real ? index / pixels : -1;
   }
 };
 

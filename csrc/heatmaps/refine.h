@@ -1,4 +1,4 @@
-// From a map's largest pixel to a position between pixels, for host and device.
+// Sub-pixel refinement of a map's argmax, for host and device.
 #pragma once
 
 #include "heatmaps/blur.h"
@@ -18,9 +18,10 @@ struct Quadratic {
   // The second derivatives along the axes are taken over `step` pixels.
   template <class F>
   static PYOPS_INLINE Quadratic of(F f, int step) {
-    const A twice = 2 * f(0, 0), area = A(step * step);
+    const A twice_centre = 2 * f(0, 0), step_squared = A(step * step);
     return {(f(1, 0) - f(-1, 0)) / 2, (f(0, 1) - f(0, -1)) / 2,
-            (f(step, 0) + f(-step, 0) - twice) / area, (f(0, step) + f(0, -step) - twice) / area,
+            (f(step, 0) + f(-step, 0) - twice_centre) / step_squared,
+            (f(0, step) + f(0, -step) - twice_centre) / step_squared,
             ((f(1, 1) - f(1, -1)) - (f(-1, 1) - f(-1, -1))) / 4};
   }
 
@@ -32,17 +33,19 @@ struct Quadratic {
   }
 };
 
-// One axis of the default refinement. Near a border the blur narrows and the stencil moves inward,
-// so that only real pixels are used and a Gaussian stays one.
+// One axis of the default refinement's three-point stencil. Near a border the stencil moves inward
+// and the blur narrows. Only real pixels are then used, so a Gaussian peak stays Gaussian. An axis
+// shorter than three pixels has a step of 0.
 struct Stencil {
   int centre, radius, step;
 
-  PYOPS_INLINE Stencil(int peak, int size, int most) : step(size >= 3) {
+  PYOPS_INLINE Stencil(int peak, int size, int max_radius) : step(size >= 3) {
     centre = step ? std::clamp(peak, 1, size - 2) : peak;
-    radius = step ? std::min(most, std::min(centre - 1, size - 2 - centre)) : 0;
+    radius = step ? std::min(max_radius, std::min(centre - 1, size - 2 - centre)) : 0;
   }
 };
 
+// The default refinement: fits a quadratic to the log of the blurred 3 x 3 pixels round the peak.
 template <class Team, class A>
 PYOPS_INLINE Point<A> gaussian_offset(const Team& team, const Blur<A>& blur, int y, int x) {
   const Stencil down(y, team.height, blur.radius), across(x, team.width, blur.radius);
@@ -52,7 +55,8 @@ PYOPS_INLINE Point<A> gaussian_offset(const Team& team, const Blur<A>& blur, int
   PYOPS_UNROLL
   for (int i = 0; i < 9; ++i) {
     const A value = team.memory->patch[1 + (i / 3 - 1) * down.step][1 + (i % 3 - 1) * across.step];
-    positive &= (values[i / 3][i % 3] = value) > 0;
+    values[i / 3][i % 3] = value;
+    positive &= value > 0;
   }
   // A map that is not positive here holds logits, which are log values already.
   if (positive) {
@@ -60,20 +64,29 @@ PYOPS_INLINE Point<A> gaussian_offset(const Team& team, const Blur<A>& blur, int
     for (int i = 0; i < 9; ++i) values[i / 3][i % 3] = std::log(values[i / 3][i % 3]);
   }
   const auto fit = Quadratic<A>::of([&](int i, int j) { return values[j + 1][i + 1]; }, 1);
-  // Unless the fit has a summit, each axis is taken alone, and moves only if it is concave.
+  // Take a Newton step if the fit has a maximum. Otherwise step along each axis separately, and
+  // only if it is concave.
   Point<A> step{fit.xx < 0 ? -fit.x / fit.xx : kNaN<A>, fit.yy < 0 ? -fit.y / fit.yy : kNaN<A>};
   if (fit.xx < 0 && fit.determinant() > 0) step = fit.step();
-  const auto limit = [](A offset) {
+  const auto clamp_offset = [](A offset) {
     return is_finite(offset) ? std::clamp(offset, A(-1), A(1)) : 0;
   };
-  return {limit(step.x + A(across.centre - x)), limit(step.y + A(down.centre - y))};
+  return {clamp_offset(step.x + A(across.centre - x)), clamp_offset(step.y + A(down.centre - y))};
 }
 
+// Moves a quarter of a pixel toward the larger neighbour on each axis, with mmpose's border
+// conditions.
 template <class A, class Team>
 PYOPS_INLINE Point<A> quarter_offset(const Team& team, int y, int x) {
-  const auto toward = [](A before, A after) { return A((after > before) - (after < before)) / 4; };
-  return {1 < x && x < team.width - 1 && y > 0 ? toward(team.at(y, x - 1), team.at(y, x + 1)) : 0,
-          1 < y && y < team.height - 1 && x > 0 ? toward(team.at(y - 1, x), team.at(y + 1, x)) : 0};
+  const auto quarter_toward_larger = [](A before, A after) {
+    return A((after > before) - (after < before)) / 4;
+  };
+  return {1 < x && x < team.width - 1 && y > 0
+              ? quarter_toward_larger(team.at(y, x - 1), team.at(y, x + 1))
+              : 0,
+          1 < y && y < team.height - 1 && x > 0
+              ? quarter_toward_larger(team.at(y - 1, x), team.at(y + 1, x))
+              : 0};
 }
 
 // DARK and its UDP form: an unclamped Newton step on the log of the blurred map.
@@ -117,15 +130,15 @@ template <class Team, class A>
 PYOPS_INLINE void write_position(const Decode& problem, const Blur<A>& blur, const Team& team,
                                  int64_t index, Best<A, int> peak) {
   const int y = peak.index / team.width, x = peak.index % team.width;
-  const bool as_peers = problem.refine >= Refine::kQuarter;
+  const bool follows_mmpose = problem.refine >= Refine::kQuarter;
   Point<A> position{A(x), A(y)}, offset{};
-  if (as_peers && peak.value <= 0) {
+  if (follows_mmpose && peak.value <= 0) {
     position = {-1, -1};
   } else if (problem.refine == Refine::kQuarter) {
     offset = quarter_offset<A>(team, y, x);
   } else if (problem.refine != Refine::kNone && is_finite(peak.value)) {
-    offset = as_peers ? newton_offset(team, blur, problem.refine, y, x, peak.value)
-                      : gaussian_offset(team, blur, y, x);
+    offset = follows_mmpose ? newton_offset(team, blur, problem.refine, y, x, peak.value)
+                            : gaussian_offset(team, blur, y, x);
   }
   if (team.lane() != 0) return;
   static_cast<Point<A>*>(problem.xy)[index] = {position.x + offset.x, position.y + offset.y};

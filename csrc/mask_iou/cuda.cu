@@ -16,21 +16,24 @@ struct Params {
   MaskBits a, b;
 };
 
-// A warp takes a pair.
+// Each warp counts the intersection of one pair of masks.
 __global__ void __launch_bounds__(kThreads, 2) count_pairs(const __grid_constant__ Params params) {
   const int64_t columns = params.problem.b.size[0], b = int64_t(blockIdx.x) * kWarps + warp_index();
   for (int64_t a = blockIdx.y; a < params.problem.a.size[0] && b < columns; a += gridDim.y) {
-    const Range common = params.a.used(a).intersect(params.b.used(b));
-    const unsigned *first = params.a.of(a), *second = params.b.of(b);
-    int both = 0;
+    const Range overlap = params.a.used(a).intersect(params.b.used(b));
+    const unsigned *words_a = params.a.of(a), *words_b = params.b.of(b);
+    int intersection = 0;
 #pragma unroll 2
-    for (int i = common.begin + lane_index() * kWords; i < common.end; i += kWarp * kWords) {
-      const auto of_a = load_vector<kWords>(first + i), of_b = load_vector<kWords>(second + i);
-      unrolled<kWords>(kWords, [&](int k) { both += __popc(of_a.item[k] & of_b.item[k]); });
+    for (int i = overlap.begin + lane_index() * kWords; i < overlap.end; i += kWarp * kWords) {
+      const auto vector_a = load_vector<kWords>(words_a + i),
+                 vector_b = load_vector<kWords>(words_b + i);
+      unrolled<kWords>(kWords,
+                       [&](int k) { intersection += __popc(vector_a.item[k] & vector_b.item[k]); });
     }
-    both = warp_sum(both);
+    intersection = warp_sum(intersection);
     if (lane_index() != 0) continue;
-    params.problem.result[a * columns + b] = ratio(both, params.a.area(a), params.b.area(b));
+    params.problem.result[a * columns + b] =
+        ratio(intersection, params.a.area(a), params.b.area(b));
   }
 }
 

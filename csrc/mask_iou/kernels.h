@@ -11,8 +11,8 @@ struct Problem {
   float* result;  // [N, M].
 };
 
-PYOPS_INLINE float ratio(int64_t both, int64_t area_a, int64_t area_b) {
-  return float(double(both) / double(std::max<int64_t>(area_a + area_b - both, 1)));
+PYOPS_INLINE float ratio(int64_t intersection, int64_t area_a, int64_t area_b) {
+  return float(double(intersection) / double(std::max<int64_t>(area_a + area_b - intersection, 1)));
 }
 
 void compute(const Problem& problem, Context& context);

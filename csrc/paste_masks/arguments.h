@@ -19,7 +19,7 @@ inline Problem describe(const Call& call, const Tensor& boxes, int64_t count,
   return problem;
 }
 
-// Fills in all but the images.
+// Checks forward's arguments, and fills in everything but `images`.
 inline Problem describe_forward(const Call& call, const Tensor& masks, const Tensor& boxes,
                                 double threshold, const std::string& convention) {
   const View source = call.view(masks, "masks", 3, "[N, h, w] or [N, 1, h, w]");

@@ -21,11 +21,11 @@ void paste_strip(const Problem& problem, int64_t n, Range rows, RowMemory<A>& me
 
   const Range inside = rows.intersect(placement.y.window), columns = placement.x.window;
   if (inside.empty()) return fill(rows.begin * width, rows.end * width);
-  RowMaker<In> maker(problem, n, placement, memory);
+  RowMaker<In> row_maker(problem, n, placement, memory);
   int64_t written = rows.begin * width;
   for (int y = inside.begin; y < inside.end; ++y) {
     fill(written, y * width + columns.begin);
-    maker.write(y, finish, image + y * width + columns.begin);
+    row_maker.write(y, finish, image + y * width + columns.begin);
     written = y * width + columns.end;
   }
   fill(written, rows.end * width);
@@ -44,9 +44,10 @@ void paste(const Problem& problem) {
   });
 }
 
-// Gathers the gradient of mask n, one mask row at a time: down the image first, then across.
+// Computes the gradient of mask n, one mask row at a time. It sums down each image column first,
+// and then scatters those sums across to the cells.
 template <class T, class A>
-void gather_mask(const Problem& problem, int64_t n, Sample<A>* samples, A* __restrict line,
+void gather_mask(const Problem& problem, int64_t n, Sample<A>* samples, A* __restrict column_sums,
                  A* cells) {
   const Placement<A> placement = place<A>(problem, n);
   const Range columns = placement.x.window;
@@ -55,20 +56,21 @@ void gather_mask(const Problem& problem, int64_t n, Sample<A>* samples, A* __res
   for (int x = 0; x < count; ++x) samples[x] = placement.x.sample(columns.begin + x);
 
   for (int row = 0; row < problem.masks.size[1]; ++row) {
-    std::fill_n(line, count, A(0));
+    std::fill_n(column_sums, count, A(0));
     const Range rows = placement.y.pixels_touching(row);
     for (int y = rows.begin; y < rows.end; ++y) {
       const A weight = placement.y.sample(y).weight_on(row);
       if (weight == 0) continue;
       const T* grad = problem.images.at<T>(n, y, columns.begin);
-      for (int x = 0; x < count; ++x) line[x] = multiply_add(weight, A(grad[x * step]), line[x]);
+      for (int x = 0; x < count; ++x)
+        column_sums[x] = multiply_add(weight, A(grad[x * step]), column_sums[x]);
     }
     // Two spare cells on each side take the weights that fall outside the mask.
     std::fill_n(cells, width + 4, A(0));
     for (int x = 0; x < count; ++x) {
       A* const pair = cells + samples[x].cell + 2;
-      pair[0] = add_weighted(pair[0], 1 - samples[x].fraction, line[x]);
-      pair[1] = add_weighted(pair[1], samples[x].fraction, line[x]);
+      pair[0] = add_weighted(pair[0], 1 - samples[x].fraction, column_sums[x]);
+      pair[1] = add_weighted(pair[1], samples[x].fraction, column_sums[x]);
     }
     for (int j = 0; j < width; ++j) *problem.masks.at<T>(n, row, j) = T(cells[j + 2]);
   }
@@ -86,10 +88,10 @@ void backward(const Problem& problem, Context& context) {
     const int64_t count = problem.masks.size[0], width = problem.images.size[2];
     const cpu::Tasks tasks(count, count * (2000 + problem.images.size[1] * width / 16.0));
     const cpu::PerWorker<Sample<A>> samples(context, tasks, width);
-    const cpu::PerWorker<A> line(context, tasks, width);
+    const cpu::PerWorker<A> column_sums(context, tasks, width);
     const cpu::PerWorker<A> cells(context, tasks, problem.masks.size[2] + 4);
     tasks.run([&](int64_t n, int worker) {
-      gather_mask<T>(problem, n, samples[worker], line[worker], cells[worker]);
+      gather_mask<T>(problem, n, samples[worker], column_sums[worker], cells[worker]);
     });
   });
 }

@@ -1,5 +1,5 @@
-// One pasted mask's rows on the CPU. The two mask rows round the current pixel row are kept
-// stretched to the box's width, so a pixel costs one vector blend.
+// The rows of one pasted mask on the CPU. The mask rows above and below the current pixel row are
+// cached, already resized to the box's width. Each vector of pixels then costs one blend.
 #pragma once
 
 #include <vector>
@@ -36,14 +36,18 @@ class RowMaker {
     upper_ = memory.stretched.data(), lower_ = upper_ + vectors * L;
   }
 
-  // Writes the window's pixels of row y. Rows are quickest in order.
+  // Writes the pixels of row y that are in the window. Consecutive rows reuse the cached mask rows.
   template <class Out>
   void write(int y, const Finish<Out, A>& finish, Out* target) {
     const Sample<A> sample = down_.sample(y);
-    if (sample.cell != held_) {
-      sample.cell == held_ + 1 ? std::swap(upper_, lower_) : stretch(sample.cell, upper_);
+    if (sample.cell != upper_row_) {
+      if (sample.cell == upper_row_ + 1) {
+        std::swap(upper_, lower_);
+      } else {
+        stretch(sample.cell, upper_);
+      }
       stretch(sample.cell + 1, lower_);
-      held_ = sample.cell;
+      upper_row_ = sample.cell;
     }
     blend_rows(upper_, lower_, sample.fraction, finish, count_, target);
   }
@@ -82,7 +86,7 @@ class RowMaker {
   int count_;
   const cpu::Columns<A>* columns_;
   A *cells_, *upper_, *lower_;
-  int held_ = std::numeric_limits<int>::min();  // The mask row in `upper_`.
+  int upper_row_ = std::numeric_limits<int>::min();  // The mask row in `upper_`.
 };
 
 }  // namespace pyops::paste_masks

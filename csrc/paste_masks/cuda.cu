@@ -22,24 +22,24 @@ struct Params {
   Divisor by_pieces_across, by_width;
 };
 
-// Writes `value` to the flat range `pixels` of an image, but for the vectors that lie within the
-// box's `rows` and `columns`.
+// Writes `value` to the flat range `pixels` of an image. It skips the vectors that lie wholly
+// inside the box's `rows` and `columns`.
 template <class Out>
 __device__ __forceinline__ void fill_background(Out* image, Range pixels, Out value, Range rows,
                                                 Range columns, const Divisor& by_width) {
   constexpr int N = Vector<Out>::kSize;
-  // A piece starts wherever the last one ended: a few pixels at each end are written singly.
+  // A piece need not be aligned to 16 bytes, so a few pixels at each end are written one by one.
   Out* const run = image + pixels.begin;
   const int thread = threadIdx.x;
   const int head =
       std::min(int(-reinterpret_cast<uintptr_t>(run) / sizeof(Out) % N), pixels.size());
-  const int in_vectors = (pixels.size() - head) / N * N;
-  if (thread < pixels.size() - in_vectors)
-    run[thread < head ? thread : thread + in_vectors] = value;
+  const int vector_pixels = (pixels.size() - head) / N * N;
+  if (thread < pixels.size() - vector_pixels)
+    run[thread < head ? thread : thread + vector_pixels] = value;
 
   Vector<Out> vector;
   unrolled<N>(N, [&](int i) { vector.item[i] = value; });
-  const int first = head + thread * N, end = head + in_vectors;
+  const int first = head + thread * N, end = head + vector_pixels;
   if (rows.empty()) {
 #pragma unroll 4
     for (int i = first; i < end; i += kThreads * N) store_vector(run + i, vector);
@@ -61,9 +61,10 @@ __device__ __forceinline__ void paint_box(const Params<In, Out>& params, int64_t
                                           Range columns) {
   const View& images = params.problem.images;
   const int width = int(images.size[2]);
-  const int steps = ceil_div(columns.size(), kWarp) * rows.size(), share = ceil_div(steps, kWarps);
-  const int end = std::min((warp_index() + 1) * share, steps);
-  for (int step = warp_index() * share; step < end;) {
+  const int steps = ceil_div(columns.size(), kWarp) * rows.size(),
+            steps_per_warp = ceil_div(steps, kWarps);
+  const int end = std::min((warp_index() + 1) * steps_per_warp, steps);
+  for (int step = warp_index() * steps_per_warp; step < end;) {
     const int strip = unsigned(step) / rows.size(), y = rows.begin + step - strip * rows.size();
     const int count = std::min({end - step, rows.end - y, +kWarp});
     // Lanes beyond the box repeat its last column, which is cheaper than a branch in each row.
@@ -94,7 +95,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(In) == 8 ? 2 : 4)
     fill_background(images.at<Out>(n), {top * width + left, (bottom - 1) * width + right},
                     params.finish.background(placement), rows, columns, params.by_width);
     if (rows.empty() || columns.empty()) continue;
-    __syncthreads();  // The vectors that cross the box's sides are painted over.
+    __syncthreads();  // The box overwrites part of the vectors that cross its sides.
 
     paint_box(params, n, placement, rows, columns);
   }

@@ -6,7 +6,8 @@
 
 namespace pyops::paste_masks {
 
-// One thread places the mask for its block. It takes the start of shared memory.
+// One thread computes the mask's placement, and shares it with the block through the start of
+// shared memory.
 template <class A>
 __device__ __forceinline__ Placement<A> place_once(const Problem& problem, int64_t n) {
   Placement<A>* const shared = cuda::shared_memory<Placement<A>>();
@@ -16,8 +17,8 @@ __device__ __forceinline__ Placement<A> place_once(const Problem& problem, int64
   return *shared;
 }
 
-// `row_value` for one column of pixels, with its addresses made once. In place of a cell outside
-// the mask, one inside it is read and dropped, so that no load waits for a branch.
+// `row_value` for one column of pixels, with the addresses computed once. For a cell outside the
+// mask it loads one inside and discards it, so that no load sits behind a branch.
 template <class In>
 class Column {
   using A = Acc<In>;
@@ -46,9 +47,9 @@ class Column {
   bool is_inside_[2];
 };
 
-// Calls f(probability) for the pixels of column x in `rows`, from the top. A whole warp calls it
-// with the same `rows`, from 1 to 32 of them, and each lane samples one row for all. The mask is
-// read once for each run of pixels that lie between the same two of its rows.
+// Calls f(probability) for the pixels of column x in `rows`, from the top. The whole warp must call
+// it with the same 1 to 32 rows. Each lane computes one row's position, and shares it by shuffle.
+// The mask is read once for each run of pixels that lie between the same two mask rows.
 template <class In, class A, class F>
 __device__ __forceinline__ void walk_column(const View& masks, int64_t n,
                                             const Placement<A>& placement, Range rows, int x, F f) {

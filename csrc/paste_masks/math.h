@@ -14,10 +14,11 @@ template <class A>
 struct Axis {
   Range window;  // Pixels outside it have probability zero.
   A origin, scale;
-  int padding;  // Cells of zeros that the box takes in on each side.
+  int padding;  // Torchvision pads the mask with this many cells of zeros on each side.
   int cells;
 
-  // `cell` is from -2 to `cells` and never falls as `pixel` rises.
+  // Where `pixel` lies on the mask. The cell is from -2 to `cells`, and does not decrease with
+  // `pixel`.
   PYOPS_INLINE Sample<A> sample(int pixel) const {
     const A position = (A(pixel) - origin + A(0.5)) * scale - A(0.5);
     const A below = std::floor(position);
@@ -37,7 +38,7 @@ struct Axis {
 template <class A, class B>
 PYOPS_INLINE Axis<A> place_axis(const Problem& problem, B low, B high, int cells, int size) {
   if (problem.convention == Convention::kTorchvision) {
-    const double mask_width = double(problem.masks.size[2]);  // It uses the width on both axes.
+    const double mask_width = double(problem.masks.size[2]);  // Torchvision uses it for both axes.
     const B half = (high - low) * B(0.5) * B((mask_width + 2) / mask_width);
     const B centre = (high + low) * B(0.5);
     const B first = std::trunc(centre - half), last = std::trunc(centre + half);
@@ -51,8 +52,8 @@ PYOPS_INLINE Axis<A> place_axis(const Problem& problem, B low, B high, int cells
   }
   const A length = A(high - low), scale = A(cells) / length;
   if (!(scale > 0 && is_finite(scale))) return {};
-  const A reach = length / A(2 * cells) + 1;  // Values fade out over half a cell beyond the box.
-  return {{clamp_to_int(A(low) - reach, 0, size), clamp_to_int(A(high) + reach + 1, 0, size)},
+  const A margin = length / A(2 * cells) + 1;  // Values fade out over half a cell beyond the box.
+  return {{clamp_to_int(A(low) - margin, 0, size), clamp_to_int(A(high) + margin + 1, 0, size)},
           A(low),
           scale,
           0,
@@ -63,7 +64,7 @@ PYOPS_INLINE Axis<A> place_axis(const Problem& problem, B low, B high, int cells
 template <class A>
 struct Placement {
   Axis<A> y, x;
-  bool finite;  // Whether the box is. If not, the mask is empty at any threshold.
+  bool finite;  // Whether the box is finite. If not, the mask is empty at any threshold.
 };
 
 template <class A, class B>
@@ -105,11 +106,11 @@ PYOPS_INLINE Acc<T> row_value(const View& masks, int64_t n, int row, Sample<Acc<
 // Turns a probability into an element of the output.
 template <class Out, class A>
 struct Finish {
-  A least;  // The lowest probability that is set.
+  A least;  // The lowest probability that counts as foreground.
 
   explicit Finish(const Problem& problem) : least(A(problem.threshold)) {
     if (problem.convention == Convention::kTorchvision) least = std::nextafter(least, kInfinity<A>);
-    // Never a subnormal, which a flush-to-zero mode would compare as 0.
+    // Avoid a subnormal threshold, which flush-to-zero mode would treat as 0.
     if (least > 0) least = std::max(least, std::numeric_limits<A>::min());
   }
 

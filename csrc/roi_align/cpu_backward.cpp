@@ -16,14 +16,14 @@ constexpr int64_t kBandBytes = 4 << 20;
 struct Band {
   int level, image;
   Range rows;
-  Range boxes;  // Those on the map, in sorted order.
+  Range boxes;  // The range of the sorted boxes that lie on this map.
   const Coverage* coverage;
 };
 
-// Adds line[column][N], weighted, to K rows of the packed band.
+// Adds column_grads[column][N], weighted, to K rows of the packed band.
 template <int N, int K, class A>
 PYOPS_INLINE void add_to_rows(const Band& band, const Taps<A>& taps, const Tap<A>* rows,
-                              const A* __restrict line, A* __restrict sums) {
+                              const A* __restrict column_grads, A* __restrict sums) {
   const int64_t top = band.coverage->offset(band.rows.begin);
   int64_t row[K];
   A weight[K];
@@ -33,8 +33,8 @@ PYOPS_INLINE void add_to_rows(const Band& band, const Taps<A>& taps, const Tap<A
     weight[i] = rows[i].weight;
   }
   for (const int x : taps.map_columns()) {
-    const auto value = Block<A, N>::read(line);
-    line += N;
+    const auto value = Block<A, N>::read(column_grads);
+    column_grads += N;
     PYOPS_UNROLL
     for (int i = 0; i < K; ++i) {
       A* pixel = sums + (row[i] + x) * N;
@@ -51,7 +51,7 @@ void add_box(const Problem& problem, const Band& band, const Box<A>& box, const 
              int channel, cpu::Prefetcher next_box, A* work, A* sums) {
   const int bins_x = problem.bins_x();
   const int staged_rows = staged_bin_rows(problem);
-  A* const line = work + int64_t(staged_rows) * bins_x * N;
+  A* const column_grads = work + int64_t(staged_rows) * bins_x * N;
   const bool inside = band.rows.begin <= taps.rows.begin && taps.rows.end <= band.rows.end;
   const Range bins =
       inside ? Range{0, problem.bins_y()} : box.y.bins_touching(band.rows, problem.bins_y());
@@ -74,7 +74,7 @@ void add_box(const Problem& problem, const Band& band, const Box<A>& box, const 
       for (int j = 0; j < bins_x; ++j) {
         const auto value = Block<A, N>::read(work + int64_t((i - top) * bins_x + j) * N);
         for (const Tap<A>& tap : taps.of_bin_column(j)) {
-          A* column = line + int64_t(tap.index) * N;
+          A* column = column_grads + int64_t(tap.index) * N;
           auto sum = tap.index < used ? Block<A, N>::read(column) : Block<A, N>{};
           used = std::max(used, tap.index + 1);
           sum.add(tap.weight, value);
@@ -82,7 +82,7 @@ void add_box(const Problem& problem, const Band& band, const Box<A>& box, const 
         }
       }
       in_fours(rows.size(), [&]<int K>(int first) __attribute__((always_inline)) {
-        add_to_rows<N, K>(band, taps, rows.data() + first, line, sums);
+        add_to_rows<N, K>(band, taps, rows.data() + first, column_grads, sums);
       });
     }
   }
@@ -110,18 +110,18 @@ void write_band(const View& map, const Band& band, int channel, const Acc<T>* su
 }
 
 template <int N, class T>
-void spread(const Problem& problem, bool channels_last, Context& context) {
+void scatter(const Problem& problem, bool channels_last, Context& context) {
   using A = Acc<T>;
   const std::vector<Box<A>> sorted = sorted_boxes<A>(problem, nullptr);
   const std::span<const Box<A>> boxes(std::ranges::find_if(sorted, &Box<A>::valid), sorted.end());
-  const AllTaps<A> all(problem, boxes);
-  const std::span taps(all.boxes);
+  const AllTaps<A> all_taps(problem, boxes);
+  const std::span taps(all_taps.boxes);
   const int blocks = ceil_div(problem.channels(), N);
 
-  const Coverage nothing;
+  const Coverage no_coverage;
   std::deque<Coverage> coverages;
   std::vector<Band> bands;
-  int64_t max_pixels = 0, all_pixels = 0;
+  int64_t max_pixels = 0, total_pixels = 0;
   const int64_t min_bands = ceil_div<int64_t>(2 * cpu::max_workers(), blocks * problem.images());
   Range run{0, 0};
   for (int level = 0; level < problem.levels; ++level) {
@@ -130,29 +130,29 @@ void spread(const Problem& problem, bool channels_last, Context& context) {
       while (run.end < std::ssize(boxes) && boxes[run.end].level == level) ++run.end;
       continue;
     }
-    const int tallest = std::clamp<int64_t>(kBandBytes / (int64_t(width) * N * sizeof(A)), 1,
-                                            ceil_div<int64_t>(height, min_bands));
-    const int band_height = ceil_div(height, ceil_div(height, tallest));
+    const int max_band_height = std::clamp<int64_t>(kBandBytes / (int64_t(width) * N * sizeof(A)),
+                                                    1, ceil_div<int64_t>(height, min_bands));
+    const int band_height = ceil_div(height, ceil_div(height, max_band_height));
     for (int image = 0; image < problem.images(); ++image) {
       const bool used = run.end < std::ssize(boxes) && boxes[run.end].level == level &&
                         boxes[run.end].image == image;
       run = used ? run_on_one_map(boxes, run.end) : Range{run.end, run.end};
       const Coverage& coverage = used ? coverages.emplace_back(taps.subspan(run.begin, run.size()),
                                                                problem.bins_y(), width)
-                                      : nothing;
+                                      : no_coverage;
       for (int y = 0; y < height; y += band_height) {
         const Range rows{y, std::min(y + band_height, height)};
         bands.push_back({level, image, rows, run, &coverage});
         max_pixels = std::max(max_pixels, coverage.offset(rows.end) - coverage.offset(y));
       }
-      all_pixels += int64_t(height) * width;
+      total_pixels += int64_t(height) * width;
     }
   }
 
   // Consecutive tasks write adjacent memory, so that one thread faults in and fills each page.
   const int64_t band_count = bands.size();
   const double bins = double(boxes.size()) * problem.bins_y() * problem.bins_x();
-  const cpu::Tasks tasks(band_count * blocks, (16 * bins + all_pixels) * blocks,
+  const cpu::Tasks tasks(band_count * blocks, (16 * bins + total_pixels) * blocks,
                          channels_last ? blocks : band_count);
   const int64_t work_size =
       (int64_t(staged_bin_rows(problem)) * problem.bins_x() + max_columns(taps)) * N;
@@ -172,12 +172,12 @@ void spread(const Problem& problem, bool channels_last, Context& context) {
     };
     for (int i = next_in_band(band.boxes.begin), next; i < band.boxes.end; i = next) {
       next = next_in_band(i + 1);
-      const auto ahead =
+      const auto next_box =
           next < band.boxes.end
               ? cpu::prefetch_bins<N, T>(problem.pooled, boxes[next].k, channel, problem.bins_y())
               : cpu::Prefetcher();
       const Taps<A> box_taps = builders[worker].complete(problem, boxes[i], taps[i]);
-      add_box<N, T>(problem, band, boxes[i], box_taps, channel, ahead, scratch[worker], sums);
+      add_box<N, T>(problem, band, boxes[i], box_taps, channel, next_box, scratch[worker], sums);
     }
     write_band<N, T>(problem.level[band.level].map, band, channel, sums);
   });
@@ -189,7 +189,7 @@ void backward(const Problem& problem, Context& context) {
   const bool channels_last = problem.level[0].map.stride[1] == 1;
   dispatch_float(problem.pooled.dtype, [&]<class T>() {
     cpu::dispatch_block<kBlock>(problem.channels(),
-                                [&]<int N>() { spread<N, T>(problem, channels_last, context); });
+                                [&]<int N>() { scatter<N, T>(problem, channels_last, context); });
   });
 }
 

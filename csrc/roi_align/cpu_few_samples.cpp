@@ -6,14 +6,16 @@
 namespace pyops::roi_align {
 namespace {
 
-constexpr int kMostBinsAcross = 32;
-// Up to these counts, reading each tap costs less than making a box's tables and copying its
-// pixels. The general kernel gains most where channels fill its lanes.
-constexpr int kMostTaps = 512, kMostTapsOfFewChannels = 4096, kFewChannels = 4;
+constexpr int kMaxBinsAcross = 32;
+// Up to these counts, reading each tap directly costs less than building a box's tables and
+// repacking its pixels. The limit is higher for few channels, which would leave the general
+// kernel's lanes idle.
+constexpr int kMaxTaps = 512, kMaxTapsForFewChannels = 4096, kFewChannels = 4;
 constexpr double kCostPerBox = 20, kCostPerTap = 0.3;
 
-// The taps of Axis::for_each_tap for one bin of kSamples samples, found without a branch. Those
-// that it would merge or leave out have weight 0 here.
+// The taps of one bin with kSamples samples, computed without branches, which would be
+// mispredicted. They equal those of Axis::for_each_tap, except that a tap which it would merge or
+// omit has weight 0.
 template <int kSamples, class A>
 struct FixedTaps {
   static constexpr int kCount = 2 * kSamples;
@@ -36,13 +38,15 @@ struct FixedTaps {
       weight[2 * i] = on_map * (1 - fraction);
       weight[2 * i + 1] = on_map * fraction;
     }
+    // Merge the second sample's taps into the first's where they share a pixel. The conditions are
+    // factors of 0 or 1, so that this needs no branch.
     if constexpr (kSamples == 2) {
-      const A same = A(below[1] == below[0]), adjacent = A(below[1] == below[0] + 1);
-      weight[0] += same * weight[2];
-      weight[1] += same * weight[3] + adjacent * weight[2];
-      weight[2] *= 1 - same - adjacent;
-      weight[3] *= 1 - same;
-      for (A& own : weight) own /= kSamples;
+      const A same_pixel = A(below[1] == below[0]), next_pixel = A(below[1] == below[0] + 1);
+      weight[0] += same_pixel * weight[2];
+      weight[1] += same_pixel * weight[3] + next_pixel * weight[2];
+      weight[2] *= 1 - same_pixel - next_pixel;
+      weight[3] *= 1 - same_pixel;
+      for (A& tap_weight : weight) tap_weight /= kSamples;
     }
   }
 };
@@ -62,9 +66,11 @@ PYOPS_INLINE A weighted_sum(const In* plane, const Taps& rows, const Taps& colum
   return sum;
 }
 
-// Leaves out the taps of no weight, whose values may not be finite.
+// The slow path after a sum that is not finite: a tap of weight 0 on an infinite value must not
+// make it NaN.
 template <class A, class Taps, class In>
-[[gnu::noinline]] A careful_sum(const In* plane, const Taps& rows, const Taps& columns) {
+[[gnu::noinline]] A sum_skipping_zero_weights(const In* plane, const Taps& rows,
+                                              const Taps& columns) {
   return weighted_sum<A>(plane, rows, columns, add_weighted<A, A>);
 }
 
@@ -80,7 +86,7 @@ PYOPS_INLINE void pool_box(const Problem& problem, int k, Latch* latch) {
     return;
   }
   const View& map = problem.level[region.level].map;
-  FixedTaps<kSamples, A> rows, columns[kMostBinsAcross];
+  FixedTaps<kSamples, A> rows, columns[kMaxBinsAcross];
   for (int j = 0; j < bins_x; ++j) columns[j].place(region.x, j, map.stride[3]);
   for (int i = 0; i < bins_y; ++i) {
     rows.place(region.y, i, map.stride[2]);
@@ -91,7 +97,7 @@ PYOPS_INLINE void pool_box(const Problem& problem, int k, Latch* latch) {
         A sum = weighted_sum<A>(plane, rows, columns[j], [](A sum, A weight, A value) {
           return multiply_add(weight, value, sum);
         });
-        if (!is_finite(sum)) sum = careful_sum<A>(plane, rows, columns[j]);
+        if (!is_finite(sum)) sum = sum_skipping_zero_weights<A>(plane, rows, columns[j]);
         pooled[j * problem.pooled.stride[3]] = Out(sum);
       }
     }
@@ -107,11 +113,12 @@ double taps_per_box(const Problem& problem) {
 
 bool has_few_samples(const Problem& problem) {
   const bool fits = (problem.sampling_ratio == 1 || problem.sampling_ratio == 2) &&
-                    problem.channels() > 0 && problem.bins_x() <= kMostBinsAcross;
+                    problem.channels() > 0 && problem.bins_x() <= kMaxBinsAcross;
   if (!fits) return false;
-  if (problem.channels() <= kFewChannels) return taps_per_box(problem) <= kMostTapsOfFewChannels;
-  const bool channels_last = problem.level[0].map.stride[1] == 1;  // That needs no copy.
-  return !channels_last && taps_per_box(problem) <= kMostTaps;
+  if (problem.channels() <= kFewChannels) return taps_per_box(problem) <= kMaxTapsForFewChannels;
+  // The general kernel reads channels-last maps in place, and is then quicker.
+  const bool channels_last = problem.level[0].map.stride[1] == 1;
+  return !channels_last && taps_per_box(problem) <= kMaxTaps;
 }
 
 void pool_few_samples(const Problem& problem, Context& context) {

@@ -15,10 +15,11 @@ struct Source {
   int64_t step;
 };
 
-// Adds K map rows, weighted, to line[column][N] for each column of a box.
+// Adds K map rows, weighted, to column_sums[column][N] for each column of a box. The `first` rows
+// start the sums from zero.
 template <int N, int K, class A, class T, class Row>
 PYOPS_INLINE void add_rows(const Source<T, Row>& source, const Taps<A>& taps, const Tap<A>* rows,
-                           bool first, A* __restrict line) {
+                           bool first, A* __restrict column_sums) {
   int64_t row[K];
   A weight[K];
   PYOPS_UNROLL
@@ -38,10 +39,11 @@ PYOPS_INLINE void add_rows(const Source<T, Row>& source, const Taps<A>& taps, co
   const int* columns = taps.columns;
   int j = 0;
   if (N == 1 && taps.adjacent && source.step == 1) {
-    for (; j + kBlock <= count; j += kBlock) add.template operator()<kBlock>(columns[j], line + j);
+    for (; j + kBlock <= count; j += kBlock)
+      add.template operator()<kBlock>(columns[j], column_sums + j);
   }
   for (; j < count; ++j)
-    add.template operator()<N>(columns[j] * source.step, line + int64_t(j) * N);
+    add.template operator()<N>(columns[j] * source.step, column_sums + int64_t(j) * N);
 }
 
 // Pools one block of channels of one box into the output. `work` has work_size() elements.
@@ -50,26 +52,27 @@ void pool_block(const Problem& problem, const Source<T, Row> source, const Taps<
                 int channel, A* work) {
   const int bins_y = problem.bins_y(), bins_x = problem.bins_x();
   const int staged_rows = staged_bin_rows(problem);
-  A* const line = work + int64_t(staged_rows) * bins_x * N;
+  A* const column_sums = work + int64_t(staged_rows) * bins_x * N;
 
-  cpu::Prefetcher output = cpu::prefetch_bins<N, Out>(problem.pooled, k, channel, bins_y);
+  cpu::Prefetcher output_prefetcher =
+      cpu::prefetch_bins<N, Out>(problem.pooled, k, channel, bins_y);
   for (int top = 0; top < bins_y; top += staged_rows) {
     const int bottom = std::min(top + staged_rows, bins_y);
     A* bin = work;
     for (int i = top; i < bottom; ++i) {
-      output.step();
+      output_prefetcher.step();
       const auto rows = taps.of_bin_row(i);
       if (rows.empty() || taps.empty()) {
         bin = std::fill_n(bin, int64_t(bins_x) * N, A(0));
         continue;
       }
       in_fours(rows.size(), [&]<int K>(int first) __attribute__((always_inline)) {
-        add_rows<N, K>(source, taps, rows.data() + first, first == 0, line);
+        add_rows<N, K>(source, taps, rows.data() + first, first == 0, column_sums);
       });
       for (int j = 0; j < bins_x; ++j, bin += N) {
         Block<A, N> sum{};
         for (const Tap<A>& tap : taps.of_bin_column(j)) {
-          sum.add(tap.weight, Block<A, N>::read(line + int64_t(tap.index) * N));
+          sum.add(tap.weight, Block<A, N>::read(column_sums + int64_t(tap.index) * N));
         }
         sum.write(bin);
       }
@@ -126,26 +129,26 @@ void pool_repacked(const Problem& problem, std::span<const Box<A>> boxes, Contex
     Range boxes;
     Coverage coverage;
   };
-  const AllTaps<A> all(problem, boxes);
-  const std::span taps(all.boxes);
+  const AllTaps<A> all_taps(problem, boxes);
+  const std::span taps(all_taps.boxes);
   const int blocks = ceil_div(problem.channels(), N);
 
   // A map's boxes are split only as far as it takes to give every thread some tasks.
-  const int most_boxes = ceil_div(int(boxes.size()), ceil_div(2 * cpu::max_workers(), blocks));
+  const int max_boxes = ceil_div(int(boxes.size()), ceil_div(2 * cpu::max_workers(), blocks));
   std::vector<Batch> batches;
-  int64_t most_pixels = 0, all_pixels = 0;
+  int64_t max_pixels = 0, total_pixels = 0;
   for (int begin = 0; begin < std::ssize(boxes); begin = batches.back().boxes.end) {
-    const Range run = run_on_one_map(boxes, begin).intersect({begin, begin + most_boxes});
+    const Range run = run_on_one_map(boxes, begin).intersect({begin, begin + max_boxes});
     batches.push_back(
         {run, Coverage(taps.subspan(begin, run.size()), problem.bins_y(), boxes[begin].x.size)});
-    most_pixels = std::max(most_pixels, batches.back().coverage.pixels());
-    all_pixels += batches.back().coverage.pixels();
+    max_pixels = std::max(max_pixels, batches.back().coverage.pixels());
+    total_pixels += batches.back().coverage.pixels();
   }
 
   const cpu::Tasks tasks(batches.size() * blocks,
-                         cost_of(problem, boxes, N) + 4.0 * all_pixels * blocks);
+                         cost_of(problem, boxes, N) + 4.0 * total_pixels * blocks);
   const cpu::PerWorker<A> scratch(context, tasks,
-                                  most_pixels * N + work_size(problem, max_columns(taps), N));
+                                  max_pixels * N + work_size(problem, max_columns(taps), N));
   std::vector<TapBuilder<A>> builders(tasks.workers());
   tasks.run([&](int64_t task, int worker) {
     const Range run = batches[task / blocks].boxes;
@@ -167,7 +170,7 @@ void pool_repacked(const Problem& problem, std::span<const Box<A>> boxes, Contex
       }
       const Taps<A> box_taps = builders[worker].complete(problem, boxes[i], taps[i]);
       pool_block<N, Out>(problem, Source<A, decltype(row)>{packed, row, N}, box_taps, boxes[i].k,
-                         channel, packed + most_pixels * N);
+                         channel, packed + max_pixels * N);
     }
   });
 }
@@ -194,8 +197,8 @@ void pool(const Problem& problem, Context& context) {
     pixels += double(level.map.size[0]) * level.map.size[2] * level.map.size[3];
   }
   const bool few_bins = problem.bins_y() * problem.bins_x() <= 4;
-  const bool crowded = pixels < 8.0 * boxes.size();  // Then a copy of the maps costs little.
-  if (channels == 1 || (channels <= kNarrowBlock && few_bins && !crowded)) {
+  const bool copy_is_cheap = pixels < 8.0 * boxes.size();
+  if (channels == 1 || (channels <= kNarrowBlock && few_bins && !copy_is_cheap)) {
     pool_in_place<1, In, Out>(problem, boxes);
   } else if (channels <= kNarrowBlock) {
     pool_repacked<kNarrowBlock, In, Out>(problem, boxes, context);
@@ -203,8 +206,9 @@ void pool(const Problem& problem, Context& context) {
     pool_in_place<kWideBlock, In, Out>(problem, boxes);
   } else if (channels_last && channels >= kBlock) {
     pool_in_place<kBlock, In, Out>(problem, boxes);
-  } else if (few_bins && channels >= kWideBlock && crowded) {
-    pool_repacked<kWideBlock, In, Out>(problem, boxes, context);  // Starting on a box costs most.
+  } else if (few_bins && channels >= kWideBlock && copy_is_cheap) {
+    // With few bins the cost of starting a box dominates, so do that for fewer, wider blocks.
+    pool_repacked<kWideBlock, In, Out>(problem, boxes, context);
   } else {
     pool_repacked<kBlock, In, Out>(problem, boxes, context);
   }

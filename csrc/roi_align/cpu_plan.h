@@ -25,7 +25,7 @@ constexpr int kWideBlock = 64;
 template <class A>
 struct Taps {
   const Tap<A>* taps;
-  const int* starts;  // Of each row of bins' taps, and then of each column's.
+  const int* starts;  // Where each row of bins starts in `taps`, then each column of bins.
   int bins_y;
   const int* columns;  // The map columns that are read.
   int column_count;
@@ -89,7 +89,7 @@ class alignas(64) TapBuilder {
     return taps;
   }
 
-  // `kept` itself, or if it has no tables, the same taps built again.
+  // Returns `kept` if it has tables. Otherwise builds the box's taps again.
   Taps<A> complete(const Problem& problem, const Region<A>& region, const Taps<A>& kept) {
     return kept.has_tables() ? kept : build(problem, region);
   }

@@ -19,14 +19,15 @@ constexpr int kThreads = kWarps * kWarp;
 constexpr int kThreadChannels = 4;
 constexpr int kSlab = kWarp * kThreadChannels;
 constexpr int kTermsInFlight = 8;  // Bins loaded before the first is used.
-// Up to here, lanes on pixels take less time than lanes on channels, most of them idle.
+// Up to this many channels, putting channels on the lanes would leave most lanes idle. Putting
+// pixels on them is quicker.
 constexpr int kFewChannels = 16;
 
-// One bin's share of a row of a tile.
+// One bin's contribution to one row of a tile.
 struct alignas(16) Term {
-  int64_t offset;   // Of the bin in the incoming gradient, in bytes.
+  int64_t offset;   // The bin's byte offset in the incoming gradient.
   unsigned pixels;  // A bit for each pixel on which the bin has weight.
-  int lane;         // Whose weights these are.
+  int lane;         // The lane that made this term, which indexes its weights.
 };
 
 template <class A>
@@ -61,11 +62,11 @@ __device__ __forceinline__ Term make_term(const Params<A>& params, int64_t numbe
   Term term{(bin.box * stride[0] + bin.i * stride[2] + bin.j * stride[3]) * int64_t(sizeof(T)), 0,
             lane_index()};
 
-  A down = 0;
-  region.y.for_each_tap(bin.i, {y, y + 1}, [&](int, A weight) { down = weight; });
-  if (down == 0) return term;
-  region.x.for_each_tap(bin.j, {x, x + kTile}, [&](int pixel, A across) {
-    shared.work.weights[term.lane].item[pixel - x] = down * across;
+  A weight_y = 0;
+  region.y.for_each_tap(bin.i, {y, y + 1}, [&](int, A weight) { weight_y = weight; });
+  if (weight_y == 0) return term;
+  region.x.for_each_tap(bin.j, {x, x + kTile}, [&](int pixel, A weight_x) {
+    shared.work.weights[term.lane].item[pixel - x] = weight_y * weight_x;
     term.pixels |= 1u << (pixel - x);
   });
   return term;
@@ -85,7 +86,8 @@ __device__ __forceinline__ void add_terms(const T* channels, int count, const Wa
       terms[i] = shared.work.terms[std::min(first + i, count - 1)];
       bins[i] = load_vector<kThreadChannels>(add_bytes(channels, terms[i].offset));
     }
-    __syncwarp();  // Or the compiler moves each load to its use, and the loads no longer overlap.
+    // Without this the compiler sinks each load to its use, and the loads no longer overlap.
+    __syncwarp();
 #pragma unroll
     for (int i = 0; i < kTermsInFlight; ++i) {
       if (first + i >= count) break;
@@ -105,16 +107,16 @@ __device__ __forceinline__ void add_terms(const T* channels, int count, const Wa
   }
 }
 
-// Adds the lanes' boxes to the kTile pixels from (y, x) on. A lane with no box has -1. The lanes
-// take turns at two jobs: each makes the term of one bin, and then each adds all the terms to its
-// channels. So loads stay in flight from box to box, however few bins each has here.
+// Adds each lane's box, or none for -1, to the kTile pixels from (y, x) on. Two phases alternate.
+// First each lane makes the term of one bin. Then each lane adds all those terms to its own
+// channels. This keeps many loads in flight even if each box has few bins here.
 template <class T, class A>
 __device__ __forceinline__ void add_boxes(const Params<A>& params, int box, int y, int x,
-                                          const T* channels, Turns& turns, WarpShared<A>& shared,
-                                          Sums<A>& sums) {
+                                          const T* channels, RoundRobin& turns,
+                                          WarpShared<A>& shared, Sums<A>& sums) {
   const int64_t bins = find_patches(params.tiling, box, {y, y + 1}, x, shared.work.patches);
   int64_t first = turns.next;
-  turns.pass(bins);
+  turns.skip(bins);
   for (; first < bins; first += kWarp * turns.step) {
     const int64_t number = first + lane_index() * turns.step;
     const Term term = number < bins ? make_term<T>(params, number, y, x, shared) : Term{};
@@ -126,7 +128,7 @@ __device__ __forceinline__ void add_boxes(const Params<A>& params, int box, int 
   }
 }
 
-// Adds all the warps' sums to the first warp's.
+// Adds all the warps' sums into the first warp's, as a tree in a fixed order.
 template <class A>
 __device__ __forceinline__ void add_across_warps(Shared<A>& shared, Sums<A>& sums) {
   __syncthreads();  // The partial sums share their memory with the warps' terms.
@@ -169,12 +171,13 @@ __device__ __forceinline__ void write_row(const View& map, const Tile& tile, int
     }
     return;
   }
-  // Transposed, so that neighbouring lanes write neighbouring pixels: whole 32-byte sectors.
-  constexpr int kOwnersPerStep = kWarp / kTile;
-  const int x = lane_index() % kTile, first_owner = lane_index() / kTile;
+  // Transpose through shared memory, so that neighbouring lanes write neighbouring pixels and fill
+  // whole 32-byte sectors.
+  constexpr int kLanesPerStep = kWarp / kTile;
+  const int x = lane_index() % kTile, first_source_lane = lane_index() / kTile;
   const int64_t channel_stride = map.stride[1];
-  const int channels_left = x < width ? channels - first_owner * kThreadChannels : 0;
-  T* const first = row + first_owner * kThreadChannels * channel_stride + x * map.stride[3];
+  const int channels_left = x < width ? channels - first_source_lane * kThreadChannels : 0;
+  T* const first = row + first_source_lane * kThreadChannels * channel_stride + x * map.stride[3];
 #pragma unroll
   for (int c = 0; c < kThreadChannels; ++c) {
 #pragma unroll
@@ -182,10 +185,10 @@ __device__ __forceinline__ void write_row(const View& map, const Tile& tile, int
     __syncwarp();
     T* target = first + c * channel_stride;
 #pragma unroll
-    for (int owner = 0; owner < kWarp; owner += kOwnersPerStep) {
-      const T value = T(shared.stage[first_owner + owner][x]);
-      if (owner * kThreadChannels + c < channels_left) *target = value;
-      target += kOwnersPerStep * kThreadChannels * channel_stride;
+    for (int source_lane = 0; source_lane < kWarp; source_lane += kLanesPerStep) {
+      const T value = T(shared.stage[first_source_lane + source_lane][x]);
+      if (source_lane * kThreadChannels + c < channels_left) *target = value;
+      target += kLanesPerStep * kThreadChannels * channel_stride;
     }
     __syncwarp();
   }
@@ -211,7 +214,7 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 1 : 2)
         static_cast<const T*>(params.grad.data) + (channel < problem.channels() ? channel : slab);
 
     Sums<A> sums = {};
-    for_each_box(tiling, job, job.one_row, shared.hits, [&](int box, Turns& bins) {
+    for_each_box(tiling, job, job.one_row, shared.hits, [&](int box, RoundRobin& bins) {
       if (on_map) add_boxes(params, box, y, tile.x, channels, bins, warp_shared, sums);
     });
     if (job.one_row) add_across_warps(shared, sums);
@@ -222,9 +225,9 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 1 : 2)
 }
 
 template <class T>
-void spread(const Problem& problem, Context& context) {
+void launch_backward(const Problem& problem, Context& context) {
   using A = Acc<T>;
-  if (problem.channels() <= kFewChannels) return few_channels::spread<T>(problem, context);
+  if (problem.channels() <= kFewChannels) return few_channels::launch_backward<T>(problem, context);
   const View grad = has_channel_vectors<T, kThreadChannels>(problem.pooled)
                         ? problem.pooled
                         : channels_last_copy(problem.pooled, kThreadChannels, context);
@@ -234,7 +237,7 @@ void spread(const Problem& problem, Context& context) {
 }  // namespace
 
 void backward(const Problem& problem, Context& context) {
-  dispatch_float(problem.pooled.dtype, [&]<class T>() { spread<T>(problem, context); });
+  dispatch_float(problem.pooled.dtype, [&]<class T>() { launch_backward<T>(problem, context); });
 }
 
 }  // namespace pyops::roi_align

@@ -13,7 +13,7 @@ constexpr int kWarps = 4;
 constexpr int kThreads = kWarps * kWarp;
 constexpr int kSlab = 4;
 constexpr int kPixels = kTile * kTile;
-constexpr int kLanePixels = kPixels / kWarp;  // Side by side.
+constexpr int kLanePixels = kPixels / kWarp;  // Adjacent in a row.
 constexpr int kRowLanes = kTile / kLanePixels;
 constexpr int kBinsInFlight = kWarp / kTile;  // Read from shared memory before the first is used.
 
@@ -33,10 +33,10 @@ struct Shared {
   Patch patches[kWarps][kWarp];
   Vector<A, kPixels> partial_sums[kWarps][kSlab];
   Hits<kWarps> hits;
-  Job job;  // Here, it leaves the registers to more warps.
+  Job job;  // In shared memory to save registers, which lets more warps run.
 };
 
-// Fills in `weighted`, which starts as zeros.
+// Loads a bin's gradient and computes its weights on the tile. `weighted` must start as zeros.
 template <class T, class A>
 __device__ __forceinline__ void weigh_bin(const Params<A>& params, const Job& job, const Bin& bin,
                                           WeightedBin<A>& weighted) {
@@ -81,13 +81,13 @@ __device__ __forceinline__ void add_bins(const WeightedBin<A>* bins, int step, i
 // Adds the lanes' boxes to the job's pixels. Each lane weighs one bin, and then each adds all 32.
 template <class T, class A>
 __device__ __forceinline__ void add_boxes(const Params<A>& params, const Job& job, int box,
-                                          Turns& turns, Turns& lanes, Shared<A>& shared,
-                                          Sums<A>& sums) {
+                                          RoundRobin& turns, RoundRobin& lane_turns,
+                                          Shared<A>& shared, Sums<A>& sums) {
   Patch* const patches = shared.patches[warp_index()];
   WeightedBin<A>* const weighted = shared.bins[warp_index()];
   const int64_t bins = find_patches(params.tiling, box, job.rows, job.tile.x, patches);
   int64_t first = turns.next;
-  turns.pass(bins);
+  turns.skip(bins);
   for (; first < bins; first += kWarp * turns.step) {
     const int64_t number = first + lane_index() * turns.step;
     weighted[lane_index()] = {};  // A lane with no bin leaves one that adds nothing.
@@ -95,8 +95,8 @@ __device__ __forceinline__ void add_boxes(const Params<A>& params, const Job& jo
     __syncwarp();
     const int count = __popc(__ballot_sync(kAllLanes, number < bins));
     if (job.one_row) {
-      add_bins(weighted + lanes.next, kTile, job.rows.begin % kTile, sums);
-      lanes.pass(count);
+      add_bins(weighted + lane_turns.next, kTile, job.rows.begin % kTile, sums);
+      lane_turns.skip(count);
     } else {
 #pragma unroll 1
       for (int i = 0; i < count; i += kBinsInFlight) {
@@ -111,6 +111,7 @@ __device__ __forceinline__ void add_boxes(const Params<A>& params, const Job& jo
 template <class T, class A>
 __device__ __forceinline__ void write_rows(const View& map, const Job& job, Shared<A>& shared,
                                            Sums<A>& sums) {
+  // In a crowded row, the lanes of all eight rows hold partial sums of the same pixels.
 #pragma unroll 1
   for (int distance = kRowLanes; job.one_row && distance < kWarp; distance *= 2) {
     for (auto& channel : sums) {
@@ -149,16 +150,16 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 4 : 7)
     const Job& job = shared.job;
     Sums<A> sums = {};
     // In a crowded row, the lanes of all the tile's rows take turns at its bins.
-    Turns lanes(true, lane_index() / kRowLanes, kTile);
-    for_each_box(params.tiling, job, true, shared.hits, [&](int box, Turns& bins) {
-      add_boxes<T>(params, job, box, bins, lanes, shared, sums);
+    RoundRobin lane_turns(true, lane_index() / kRowLanes, kTile);
+    for_each_box(params.tiling, job, true, shared.hits, [&](int box, RoundRobin& bins) {
+      add_boxes<T>(params, job, box, bins, lane_turns, shared, sums);
     });
     write_rows<T>(params.tiling.problem.level[job.tile.level].map, job, shared, sums);
   });
 }
 
 template <class T>
-void spread(const Problem& problem, Context& context) {
+void launch_backward(const Problem& problem, Context& context) {
   gather<Shared<Acc<T>>>(gather_tiles<T>, kThreads, kSlab, problem, problem.pooled, context);
 }
 

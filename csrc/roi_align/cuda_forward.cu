@@ -17,18 +17,18 @@ using namespace cuda;
 
 constexpr int kThreads = 224;  // Seven warps, which share the usual 7 or 14 rows of bins evenly.
 constexpr int kWarps = kThreads / kWarp;
-constexpr int kTableBytes = 22 * 1024;  // The most that a box's tables may take.
+constexpr int kTableBytes = 22 * 1024;  // The shared memory for a box's tables.
 constexpr int kSlabVectors = 32;        // pool_vectors: 16-byte vectors of channels per block.
 constexpr int kStagedBins = 49;         // pool_vectors: bins per pass. Odd, against bank conflicts.
-constexpr int kLeastRunBins = 16;       // pool_vectors: the fewest bins that a block takes.
-constexpr int kLineBytes = 32;          // pool_rows: the sums of a line's channels, in each lane.
-constexpr int kStagedColumns = 64;      // pool_rows: columns per pass; so the most taps per bin.
-constexpr int kLinesPerBlock = 112;     // pool_rows: the most lines that a block takes.
-constexpr int kBlocksToFillGpu = 512;   // About as many as a large GPU runs at once.
+constexpr int kMinRunBins = 16;         // pool_vectors: the fewest bins that a block takes.
+constexpr int kLineBytes = 32;          // pool_rows: bytes of channel sums in each lane.
+constexpr int kStagedColumns = 64;   // pool_rows: columns per pass, and the limit on a bin's taps.
+constexpr int kLinesPerBlock = 112;  // pool_rows: the most lines that a block takes.
+constexpr int kBlocksToFillGpu = 512;  // About as many as a large GPU runs at once.
 // With fewer (box, channel) pairs, a copy of the map saves less than its launch takes.
-constexpr int kLeastPlanesToCopy = 1 << 16;
+constexpr int kMinPlanesToCopy = 1 << 16;
 
-// The most blocks for each SM that leave a kernel enough registers.
+// The highest occupancy at which each kernel does not spill registers.
 template <class T>
 constexpr int kVectorBlocksPerSm = sizeof(T) == 8 ? 2 : (sizeof(T) == 2 ? 3 : 4);
 template <class T>
@@ -60,7 +60,8 @@ __global__ void __launch_bounds__(kThreads, kVectorBlocksPerSm<T>)
   const int64_t row_bytes = map.stride[2] * sizeof(T), column_bytes = map.stride[3] * sizeof(T);
   const int bins = problem.bins_y() * problem.bins_x();
   const bool transposed = problem.pooled.stride[1] != 1;
-  // Channel v * N + c of the slab is staged in row c * kSlabVectors + v: lanes then hit all banks.
+  // Channel v * N + c of the slab is staged in row c * kSlabVectors + v, so that neighbouring lanes
+  // write to different banks.
   T* const stage = shared_memory<T>(params.stage_offset);
 
   const auto [slab_index, bin_run] = params.by_runs(blockIdx.y);
@@ -75,17 +76,17 @@ __global__ void __launch_bounds__(kThreads, kVectorBlocksPerSm<T>)
        first_bin += kStagedBins) {
     const int staged = std::min(end_bin - first_bin, +kStagedBins);
     for (int item = threadIdx.x; item < staged * vectors; item += kThreads) {
-      const auto [later, v] = by_vectors(item);
-      const int bin = first_bin + later;
+      const auto [bin_in_pass, v] = by_vectors(item);
+      const int bin = first_bin + bin_in_pass;
       const auto [i, j] = params.by_bins_x(bin);
       A sum[N] = {};
       const int rows = tables.in_bin_row(i), columns = tables.in_bin_column(j);
 #pragma unroll 1
       for (int t = 0; t < columns; ++t) {
         const Tap<A> tap = tables.of_bin_column(j)[t];
-        const T* const top = add_bytes(source + v * N, unsigned(tap.index) * column_bytes);
+        const T* const column_start = add_bytes(source + v * N, unsigned(tap.index) * column_bytes);
         const auto read = [&](int, unsigned y) {
-          return load_vector<N>(add_bytes(top, y * row_bytes));
+          return load_vector<N>(add_bytes(column_start, y * row_bytes));
         };
         A column[N];
         sum_taps(tables.of_bin_row(i), rows, read, column);
@@ -132,45 +133,46 @@ PYOPS_INLINE int channel_groups(const Problem& problem) {
   return problem.channels() / kLineChannels<A> + problem.channels() % kLineChannels<A>;
 }
 
-// The padding puts a line's channels on different banks.
+// The padding puts a line's channels in different shared-memory banks.
 template <class A>
 using LineStage = A[kLineChannels<A>][kStagedColumns + 1];
 
-// Which map column each place of a line's stage holds. Neighbouring bins of a narrow box share
-// columns, so it stages each of its columns once. Any other box has `widest` places for each bin.
+// Maps the positions of a line's stage to map columns. In a narrow box neighbouring bins share
+// columns, so each column is staged once. Otherwise each bin gets `max_taps` positions of its own.
 template <class A>
-struct Places {
+struct StageLayout {
   Range columns;
-  int widest;
+  int max_taps;
   bool narrow;
   int bins_per_pass;
-  float bins_per_place;
+  float bins_per_position;
 
-  __device__ __forceinline__ Places(const Header<A>& header, int bins_x)
+  __device__ __forceinline__ StageLayout(const Header<A>& header, int bins_x)
       : columns(header.columns),
-        widest(std::max(header.widest[1], 1)),
+        max_taps(std::max(header.max_taps[1], 1)),
         narrow(columns.size() <=
-               std::min(std::min(bins_x, +kStagedColumns) * widest, +kStagedColumns)),
-        bins_per_pass(narrow ? bins_x : kStagedColumns / widest),
-        bins_per_place(1.0f / widest) {}
+               std::min(std::min(bins_x, +kStagedColumns) * max_taps, +kStagedColumns)),
+        bins_per_pass(narrow ? bins_x : kStagedColumns / max_taps),
+        bins_per_position(1.0f / max_taps) {}
 
   __device__ __forceinline__ int count(int bins) const {
-    return narrow ? columns.size() : bins * widest;
+    return narrow ? columns.size() : bins * max_taps;
   }
 
-  // Negative for a place that no tap uses.
-  __device__ __forceinline__ int column_at(int place, const Tables<A>& tables,
+  // The map column staged at `position`, or -1 if no tap uses it.
+  __device__ __forceinline__ int column_at(int position, const Tables<A>& tables,
                                            int first_bin) const {
-    if (narrow) return columns.begin + place;
-    // The half keeps the rounding of the reciprocal away from whole numbers.
-    const int bin = int((place + 0.5f) * bins_per_place), t = place - bin * widest;
+    if (narrow) return columns.begin + position;
+    // position / max_taps, without an integer division. Adding a half keeps the product away from
+    // whole numbers, where rounding could change the result.
+    const int bin = int((position + 0.5f) * bins_per_position), t = position - bin * max_taps;
     const int j = first_bin + bin;
     return t < tables.in_bin_column(j) ? tables.of_bin_column(j)[t].index : -1;
   }
 
-  // For tap `t` of the pass's bin `bin`, which is on column `x`.
-  __device__ __forceinline__ int place_of(int x, int bin, int t) const {
-    return narrow ? x - columns.begin : bin * widest + t;
+  // The position of tap `t`, on column `x`, of this pass's bin `bin`.
+  __device__ __forceinline__ int position_of(int x, int bin, int t) const {
+    return narrow ? x - columns.begin : bin * max_taps + t;
   }
 };
 
@@ -178,21 +180,21 @@ struct Places {
 // the map's strides for channels, rows and columns.
 template <int N, class In, class Out, class A>
 __device__ __forceinline__ void pool_line(const Problem& problem, const Tables<A>& tables,
-                                          const Places<A>& places, int i, const In* source,
+                                          const StageLayout<A>& layout, int i, const In* source,
                                           const int64_t (&source_bytes)[3], Out* target,
                                           LineStage<A>& stage) {
-  // In the sums across, this many lanes share a bin's channels.
+  // In the horizontal pass, this many lanes split a bin's channels between them.
   constexpr int kBinLanes = std::min(N, 4);
 
-  for (int first_bin = 0; first_bin < problem.bins_x(); first_bin += places.bins_per_pass) {
-    const int bins = std::min(problem.bins_x() - first_bin, places.bins_per_pass);
+  for (int first_bin = 0; first_bin < problem.bins_x(); first_bin += layout.bins_per_pass) {
+    const int bins = std::min(problem.bins_x() - first_bin, layout.bins_per_pass);
 #pragma unroll 1
-    for (int place = lane_index(); place < places.count(bins); place += kWarp) {
-      const int x = places.column_at(place, tables, first_bin);
+    for (int position = lane_index(); position < layout.count(bins); position += kWarp) {
+      const int x = layout.column_at(position, tables, first_bin);
       if (x < 0) continue;
-      const In* const top = add_bytes(source, unsigned(x) * source_bytes[2]);
+      const In* const column_start = add_bytes(source, unsigned(x) * source_bytes[2]);
       const auto read = [&](int, unsigned y) {
-        const In* pixel = add_bytes(top, y * source_bytes[1]);
+        const In* pixel = add_bytes(column_start, y * source_bytes[1]);
         Vector<In, N> values;
 #pragma unroll
         for (int c = 0; c < N; ++c, pixel = add_bytes(pixel, source_bytes[0]))
@@ -202,18 +204,19 @@ __device__ __forceinline__ void pool_line(const Problem& problem, const Tables<A
       A column[N];
       sum_taps(tables.of_bin_row(i), tables.in_bin_row(i), read, column);
 #pragma unroll
-      for (int c = 0; c < N; ++c) stage[c][place] = column[c];
+      for (int c = 0; c < N; ++c) stage[c][position] = column[c];
     }
     __syncwarp();
-    const int own = lane_index() % kBinLanes;
+    const int first_channel = lane_index() % kBinLanes;
 #pragma unroll 1
     for (int bin = lane_index() / kBinLanes; bin < bins; bin += kWarp / kBinLanes) {
       const int j = first_bin + bin;
       const auto read = [&](int t, int x) {
-        const int place = places.place_of(x, bin, t);
+        const int position = layout.position_of(x, bin, t);
         Vector<A, N / kBinLanes> values;
 #pragma unroll
-        for (int c = 0; c < N / kBinLanes; ++c) values.item[c] = stage[own + c * kBinLanes][place];
+        for (int c = 0; c < N / kBinLanes; ++c)
+          values.item[c] = stage[first_channel + c * kBinLanes][position];
         return values;
       };
       A sum[N / kBinLanes];
@@ -221,7 +224,7 @@ __device__ __forceinline__ void pool_line(const Problem& problem, const Tables<A
       const int64_t* const stride = problem.pooled.stride;
 #pragma unroll
       for (int c = 0; c < N / kBinLanes; ++c) {
-        target[(own + c * kBinLanes) * stride[1] + unsigned(j) * stride[3]] = Out(sum[c]);
+        target[(first_channel + c * kBinLanes) * stride[1] + unsigned(j) * stride[3]] = Out(sum[c]);
       }
     }
     __syncwarp();  // The next pass overwrites the stage.
@@ -243,7 +246,7 @@ __global__ void __launch_bounds__(kThreads, kRowBlocksPerSm<In>)
   constexpr int64_t kBytes = sizeof(In);
   const int64_t map_bytes[3] = {map.stride[1] * kBytes, map.stride[2] * kBytes,
                                 map.stride[3] * kBytes};
-  const Places<A> places(*tables.header, problem.bins_x());
+  const StageLayout<A> layout(*tables.header, problem.bins_x());
   LineStage<A>& stage = shared_memory<LineStage<A>>(params.stage_offset)[warp_index()];
 
   const int groups = channel_groups<A>(problem), full_groups = problem.channels() / N;
@@ -252,41 +255,42 @@ __global__ void __launch_bounds__(kThreads, kRowBlocksPerSm<In>)
   const int64_t first = blockIdx.y * params.lines_per_block + warp_index();
   const int64_t end = std::min(lines, (blockIdx.y + 1) * params.lines_per_block);
   int group = int(first / problem.bins_y()), i = int(first % problem.bins_y());
-  for (int left = int(end - first); left > 0; left -= kWarps) {
+  for (int lines_left = int(end - first); lines_left > 0; lines_left -= kWarps) {
     const int channel = group < full_groups ? group * N : group + full_groups * (N - 1);
     const In* const source = add_bytes(image, unsigned(channel) * map_bytes[0]);
     Out* const target = problem.pooled.at<Out>(blockIdx.x, unsigned(channel), unsigned(i));
     if (group < full_groups) {
-      pool_line<N>(problem, tables, places, i, source, map_bytes, target, stage);
+      pool_line<N>(problem, tables, layout, i, source, map_bytes, target, stage);
     } else {
-      pool_line<1>(problem, tables, places, i, source, map_bytes, target, stage);
+      pool_line<1>(problem, tables, layout, i, source, map_bytes, target, stage);
     }
-    const auto [later, row] = params.by_bins_y(i + kWarps);
-    group += later;
+    const auto [groups_passed, row] = params.by_bins_y(i + kWarps);
+    group += groups_passed;
     i = row;
   }
 }
 
-// As many taps per bin as a box can have, if the budget allows.
+// The tables' taps per bin: as many as any box can have, if they fit in kTableBytes.
 template <class A>
 int table_slots(const Problem& problem) {
   const int bins = problem.bins_y() + problem.bins_x();
-  const int room = (kTableBytes / bins - int(sizeof(int))) / int(sizeof(Tap<A>));
+  const int fitting = (kTableBytes / bins - int(sizeof(int))) / int(sizeof(Tap<A>));
   const int wanted = problem.sampling_ratio > 0 ? 2 * problem.sampling_ratio : kStagedColumns;
-  return std::max(std::min({wanted, room, kStagedColumns}), 0);
+  return std::max(std::min({wanted, fitting, kStagedColumns}), 0);
 }
 
-// Whether to copy the map to channels-last first. The copy moves each pixel twice. It pays where
-// the bins read each pixel several times, since they then use all of each sector that they load.
+// Whether to copy the map to channels-last first. The copy reads and writes each pixel once. It
+// pays if the bins read each pixel several times, because those reads then use all of every 32-byte
+// sector that they load.
 template <class T>
 bool copy_pays(const Problem& problem) {
-  constexpr int kTapsPerBin = 16, kLeastReadsPerPixel = 4;
+  constexpr int kTapsPerBin = 16, kMinReadsPerPixel = 4;
   const View& map = problem.level[0].map;
   const double boxes = problem.box_count(), bins = problem.bins_y() * problem.bins_x();
   const double pixels = double(map.size[0]) * map.size[2] * map.size[3];
   return problem.levels == 1 && problem.channels() % Vector<T>::kSize == 0 &&
-         problem.channels() >= kWarp && boxes * problem.channels() >= kLeastPlanesToCopy &&
-         boxes * bins * kTapsPerBin >= kLeastReadsPerPixel * pixels;
+         problem.channels() >= kWarp && boxes * problem.channels() >= kMinPlanesToCopy &&
+         boxes * bins * kTapsPerBin >= kMinReadsPerPixel * pixels;
 }
 
 template <class In, class Out>
@@ -300,7 +304,7 @@ void pool(const Problem& problem, Context& context) {
                 Divisor(problem.bins_x())};
   params.stage_offset =
       ceil_div(Tables<A>::bytes(problem.bins_y() + problem.bins_x(), params.slots), 16) * 16;
-  // Boxes vary fastest in the grid, so that the blocks in flight share channels, and so L2.
+  // Boxes vary fastest in the grid, so that concurrent blocks read the same channels and hit in L2.
   const int boxes = problem.box_count();
   const int blocks_per_box = std::max(kBlocksToFillGpu / std::max(boxes, 1), 1);
 
@@ -320,7 +324,7 @@ void pool(const Problem& problem, Context& context) {
       static_assert(sizeof(Header<A>) + kTableBytes + kStageBytes <= kMaxSharedBytes);
       const int bins = problem.bins_y() * problem.bins_x();
       params.bins_per_run =
-          std::max(ceil_div(bins, std::max(blocks_per_box / slabs, 1)), +kLeastRunBins);
+          std::max(ceil_div(bins, std::max(blocks_per_box / slabs, 1)), +kMinRunBins);
       const int runs = ceil_div(bins, params.bins_per_run);
       params.by_runs = Divisor(runs);
       return launch(context, pool_vectors<In>, boxes, slabs * runs, kThreads,

@@ -8,8 +8,9 @@ namespace pyops::roi_align {
 
 using cuda::kAllLanes, cuda::kWarp, cuda::lane_index, cuda::warp_index;
 
-constexpr int kCrowdedRowThreads = 512 * 256;  // Added to each slab's for the crowded rows.
-// Warps that share pixels take turns by box, or by bin if a box has this many.
+constexpr int kCrowdedRowThreads = 512 * 256;  // Extra threads for each slab's crowded rows.
+// Warps that work on the same pixels split the boxes between them. From this many bins in a box on,
+// they split the bins instead.
 constexpr int kManyBins = 100;
 
 template <class A>
@@ -19,20 +20,21 @@ struct Params {
   int slabs;
 };
 
-// Which items of a series of lists are one taker's: every `step`-th, where `step` is a power of
-// two.
-struct Turns {
+// Deals the items of consecutive lists out to workers in turn. This worker takes item `next`, and
+// every `step`-th after it. `step` is a power of two.
+struct RoundRobin {
   int next, step;
 
-  __device__ __forceinline__ Turns(bool shared, int taker, int takers)
-      : next(shared ? taker : 0), step(shared ? takers : 1) {}
+  __device__ __forceinline__ RoundRobin(bool is_shared, int worker, int workers)
+      : next(is_shared ? worker : 0), step(is_shared ? workers : 1) {}
 
-  // The turns go on from list to list, so that short lists do not all fall to the first takers.
-  __device__ __forceinline__ void pass(int64_t items) { next = int((next - items) & (step - 1)); }
+  // Moves on to the next list. The rotation carries over, so that short lists do not all fall to
+  // the first workers.
+  __device__ __forceinline__ void skip(int64_t items) { next = int((next - items) & (step - 1)); }
 };
 
-// The bins of one box that may reach some rows of a tile. A warp numbers the bins of 32 boxes in a
-// row.
+// The rectangle of one box's bins that may reach some rows of a tile. A warp numbers the bins of
+// its 32 patches consecutively, and `first_bin` is where this patch starts.
 struct Patch {
   int64_t first_bin;
   int box, top, left, width;
@@ -42,15 +44,16 @@ struct Bin {
   int box, i, j;
 };
 
-// A crowded row or a whole tile, for one slab of channels.
+// A block's unit of work: a whole tile, or one row of a crowded tile, for one slab of channels.
 struct Job {
   Tile tile;
-  TileLoad load;
+  TileWork workload;
   Range rows;
   int slab;
   bool one_row;
 };
 
+// Shared memory for compacting the boxes that touch a job's pixels.
 template <int Warps>
 struct Hits {
   int boxes[2 * Warps * kWarp];
@@ -61,8 +64,8 @@ __device__ __forceinline__ int votes_before_lane(unsigned votes) {
   return __popc(votes & ((1u << lane_index()) - 1));
 }
 
-// Adds to the `listed` hits, in order, the boxes that touch `rows` of the tile. Each thread tests
-// one, from `first` on. Returns the new number of hits.
+// Each thread tests one box, from `first` on. Those that touch `rows` of the tile are appended, in
+// order, to the `listed` hits so far. Returns the new number of hits.
 template <class A, int Warps>
 __device__ __forceinline__ int find_hits(const Tiling<A>& tiling, const Tile& tile, Range rows,
                                          int first, int end, int listed, Hits<Warps>& hits) {
@@ -77,13 +80,13 @@ __device__ __forceinline__ int find_hits(const Tiling<A>& tiling, const Tile& ti
   const unsigned votes = __ballot_sync(kAllLanes, hit);
   if (lane_index() == 0) hits.by_warp[warp_index()] = __popc(votes);
   __syncthreads();
-  int before = listed + votes_before_lane(votes), total = listed;
+  int position = listed + votes_before_lane(votes), total = listed;
 #pragma unroll
   for (int warp = 0; warp < Warps; ++warp) {
-    if (warp < warp_index()) before += hits.by_warp[warp];
+    if (warp < warp_index()) position += hits.by_warp[warp];
     total += hits.by_warp[warp];
   }
-  if (hit) hits.boxes[before] = k;
+  if (hit) hits.boxes[position] = k;
   __syncthreads();
   return total;
 }
@@ -93,7 +96,7 @@ __device__ __forceinline__ int find_hits(const Tiling<A>& tiling, const Tile& ti
 template <class A>
 __device__ __forceinline__ Range bins_near(const Axis<A>& axis, Range pixels, int bins) {
   const A width = std::fabs(axis.bin);
-  // It covers the rounding here and in Axis.
+  // The slack covers the rounding errors here and in Axis.
   const A slack = (std::fabs(axis.start) + A(bins) * width + A(pixels.end)) * A(0x1p-19);
   const A reach = (width - width / axis.samples) / 2 + slack;  // From a bin's centre.
   const A bins_per_pixel = 1 / axis.bin;
@@ -116,6 +119,7 @@ __device__ __forceinline__ int64_t find_patches(const Tiling<A>& tiling, int box
   }
   const int bins = rows.size() * columns.size();
   int64_t end = bins;
+  // An inclusive scan of the lanes' bin counts.
 #pragma unroll
   for (int distance = 1; distance < kWarp; distance *= 2) {
     const int64_t earlier = __shfl_up_sync(kAllLanes, end, distance);
@@ -126,7 +130,7 @@ __device__ __forceinline__ int64_t find_patches(const Tiling<A>& tiling, int box
   return __shfl_sync(kAllLanes, end, kWarp - 1);
 }
 
-// Bin `number` of a warp's patches.
+// Finds bin `number` in a warp's 32 patches, by binary search.
 __device__ __forceinline__ Bin find_bin(const Patch* patch, int64_t number) {
 #pragma unroll
   for (int step = kWarp / 2; step > 0; step /= 2) {
@@ -141,19 +145,19 @@ template <class A, class F>
 __device__ __forceinline__ void for_each_job(const Params<A>& params, F f) {
   const Tiling<A>& tiling = params.tiling;
   for (int64_t job = blockIdx.x;; job += gridDim.x) {
-    // Read anew for each job, so that it holds no registers meanwhile.
+    // Loaded again for each job, so that it takes no registers while the job runs.
     const int64_t crowded_rows = int64_t(*tiling.crowded_count) * kTile;
     if (job >= (crowded_rows + tiling.tiles) * params.slabs) return;
     const int64_t part = job / params.slabs;
     const bool one_row = part < crowded_rows;
     const int64_t number = one_row ? tiling.crowded[part / kTile] : part - crowded_rows;
-    const TileLoad load = tiling.loads[number];
+    const TileWork workload = tiling.workloads[number];
     const Tile tile = tiling.tile_at(number);
-    if (load.terms >= tiling.crowded_terms && !one_row) continue;
+    if (workload.terms >= tiling.crowded_terms && !one_row) continue;
 
     const int y = tile.y + (one_row ? int(part % kTile) : 0);
     if (y >= tiling.problem.level[tile.level].map.size[2]) continue;
-    f(Job{tile, load, {y, y + (one_row ? 1 : kTile)}, int(job - part * params.slabs), one_row});
+    f(Job{tile, workload, {y, y + (one_row ? 1 : kTile)}, int(job - part * params.slabs), one_row});
   }
 }
 
@@ -161,30 +165,31 @@ __device__ __forceinline__ void for_each_job(const Params<A>& params, F f) {
 // boxes, in order. `turns` says which of their bins are the warp's. The whole block takes part.
 template <class A, int Warps, class F>
 __device__ __forceinline__ void for_each_box(const Tiling<A>& tiling, const Job& job,
-                                             bool warps_take_turns, Hits<Warps>& hits, F f) {
+                                             bool warps_share_work, Hits<Warps>& hits, F f) {
   const Problem& problem = tiling.problem;
   const bool many_bins = problem.bins_y() * problem.bins_x() >= kManyBins;
-  Turns boxes(warps_take_turns && !many_bins, warp_index(), Warps);
-  Turns bins(warps_take_turns && many_bins, warp_index(), Warps);
-  for (int first = problem.box_count() - job.load.from_first; first < job.load.end;) {
+  RoundRobin boxes(warps_share_work && !many_bins, warp_index(), Warps);
+  RoundRobin bins(warps_share_work && many_bins, warp_index(), Warps);
+  for (int first = problem.box_count() - job.workload.begin_from_end; first < job.workload.end;) {
     int count = 0;
-    for (; first < job.load.end && count <= Warps * kWarp; first += Warps * kWarp) {
-      count = find_hits(tiling, job.tile, job.rows, first, job.load.end, count, hits);
+    for (; first < job.workload.end && count <= Warps * kWarp; first += Warps * kWarp) {
+      count = find_hits(tiling, job.tile, job.rows, first, job.workload.end, count, hits);
     }
     for (int start = boxes.next; start < count; start += kWarp * boxes.step) {
       const int hit = start + lane_index() * boxes.step;
       f(hit < count ? hits.boxes[hit] : -1, bins);
     }
-    boxes.pass(count);
+    boxes.skip(count);
   }
 }
 
-// The terms from which a tile is crowded: one block would still be summing it after the others had
-// ended. Splitting a tile adds instructions, so the bar is higher where the GPU has more to do.
+// The number of terms from which a tile counts as crowded, meaning that its block would still be
+// running after all others had finished. Splitting a tile adds instructions, so the limit rises
+// with the total work.
 inline int crowded_terms(const Problem& problem, int slabs) {
-  constexpr int kLeast = 384, kMost = 1536, kBinsPerTerm = 32;
+  constexpr int kMinTerms = 384, kMaxTerms = 1536, kBinsPerTerm = 32;
   const double bins = double(problem.box_count()) * problem.bins_y() * problem.bins_x() * slabs;
-  return clamp_to_int(bins / kBinsPerTerm, kLeast, kMost);
+  return clamp_to_int(bins / kBinsPerTerm, kMinTerms, kMaxTerms);
 }
 
 // Places the boxes, and starts a kernel whose jobs have `slab` channels each.
@@ -194,7 +199,8 @@ void gather(void (*kernel)(Params<A>), int threads, int slab, const Problem& pro
   const int slabs = ceil_div(problem.channels(), slab);
   const Params<A> params{make_tiling<A>(problem, crowded_terms(problem, slabs), context), grad,
                          slabs};
-  // Only the device knows how many rows are crowded. Blocks stride over any that they lack.
+  // Only the device knows how many rows are crowded. If there are more jobs than blocks, the blocks
+  // stride over them.
   const int64_t tiles = params.tiling.tiles;
   const int64_t parts = tiles + std::min<int64_t>(tiles * kTile, kCrowdedRowThreads / threads);
   static_assert(sizeof(Shared) <= cuda::kMaxSharedBytes);

@@ -15,12 +15,12 @@ constexpr int kSteps = kSide / kLinesPerStep;
 
 struct Params {
   View source, target;
-  int64_t pixels;       // Of one plane.
-  int64_t slabs, runs;  // Of kSide channels, and of kSide pixels in a plane.
+  int64_t pixels;       // The pixels in one plane.
+  int64_t slabs, runs;  // How many groups of kSide channels, and of kSide pixels, there are.
   int64_t squares;
 };
 
-// The padding puts a pixel's channels on different banks.
+// The padding puts a pixel's channels in different shared-memory banks.
 template <class Bits>
 using Stage = Bits[kSide][kSide + 1];
 
@@ -28,7 +28,7 @@ template <class Bits>
 __global__ void __launch_bounds__(kThreads) transpose(const __grid_constant__ Params params) {
   const View &source = params.source, &target = params.target;
   Stage<Bits>& stage = *shared_memory<Stage<Bits>>();
-  const int along = threadIdx.x % kSide, line = threadIdx.x / kSide;
+  const int column = threadIdx.x % kSide, line = threadIdx.x / kSide;
 
   for (int64_t square = blockIdx.x; square < params.squares; square += gridDim.x) {
     const int64_t run = square / params.slabs, image = run / params.runs;
@@ -37,8 +37,8 @@ __global__ void __launch_bounds__(kThreads) transpose(const __grid_constant__ Pa
     const int channels = int(std::min<int64_t>(source.size[1] - first_channel, kSide));
     const int pixels = int(std::min<int64_t>(params.pixels - first_pixel, kSide));
 
-    if (along < pixels) {
-      const int64_t pixel = first_pixel + along, y = pixel / source.size[3];
+    if (column < pixels) {
+      const int64_t pixel = first_pixel + column, y = pixel / source.size[3];
       const Bits* from =
           source.at<Bits>(image, first_channel + line, y, pixel - y * source.size[3]);
       Bits values[kSteps] = {};
@@ -47,14 +47,14 @@ __global__ void __launch_bounds__(kThreads) transpose(const __grid_constant__ Pa
         if (line + i * kLinesPerStep < channels) values[i] = *from;
       }
 #pragma unroll
-      for (int i = 0; i < kSteps; ++i) stage[line + i * kLinesPerStep][along] = values[i];
+      for (int i = 0; i < kSteps; ++i) stage[line + i * kLinesPerStep][column] = values[i];
     }
     __syncthreads();
-    if (first_channel + along < target.size[1]) {
-      Bits* to = target.at<Bits>(image, first_channel + along, 0, first_pixel + line);
+    if (first_channel + column < target.size[1]) {
+      Bits* to = target.at<Bits>(image, first_channel + column, 0, first_pixel + line);
 #pragma unroll
       for (int i = 0; i < kSteps; ++i, to += kLinesPerStep * target.stride[3]) {
-        if (line + i * kLinesPerStep < pixels) *to = stage[along][line + i * kLinesPerStep];
+        if (line + i * kLinesPerStep < pixels) *to = stage[column][line + i * kLinesPerStep];
       }
     }
     __syncthreads();  // The next square overwrites the stage.

@@ -1,11 +1,11 @@
-// What RoIAlign's CUDA kernels share to get at their tensors: addresses, and a change of layout.
+// Addressing and layout helpers for RoIAlign's CUDA kernels.
 #pragma once
 
 #include "common/context.h"
 
 namespace pyops::roi_align {
 
-// An offset in bytes saves the shift that each offset in elements costs.
+// An offset in bytes saves the shift that indexing by elements costs at each access.
 template <class T>
 PYOPS_INLINE const T* add_bytes(const T* pointer, int64_t bytes) {
   return reinterpret_cast<const T*>(reinterpret_cast<const char*>(pointer) + bytes);

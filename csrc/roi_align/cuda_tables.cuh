@@ -11,8 +11,8 @@ constexpr int kTapsInFlight = 4;  // Taps loaded before the first is used.
 template <class A>
 struct alignas(16) Header {
   Region<A> region;
-  int widest[2];  // The most taps in a bin, along y and x.
-  Range columns;  // The least range that holds every tap along x.
+  int max_taps[2];  // The largest number of taps in a bin, along y and along x.
+  Range columns;    // The smallest range that holds every tap along x.
 };
 
 // A box's geometry and tap tables.
@@ -28,7 +28,8 @@ struct Tables {
     return sizeof(Header<A>) + (slots ? bins * (slots * sizeof(Tap<A>) + sizeof(int)) : 0);
   }
 
-  // For box blockIdx.x, at the start of shared memory. Every thread of the block takes part.
+  // Builds the tables of box blockIdx.x at the start of shared memory. Every thread of the block
+  // must call it.
   __device__ __forceinline__ Tables(const Problem& problem, int slots, Latch* latch)
       : header(cuda::shared_memory<Header<A>>()),
         taps(cuda::shared_memory<Tap<A>>(sizeof(Header<A>))),
@@ -43,17 +44,17 @@ struct Tables {
     }
     __syncthreads();
     for (int bin = threadIdx.x; bin < bins; bin += blockDim.x) {
-      const bool across = bin >= bins_y;
-      const Axis<A> axis = across ? header->region.x : header->region.y;
+      const bool is_column = bin >= bins_y;
+      const Axis<A> axis = is_column ? header->region.x : header->region.y;
       int count = 0, last = 0;
-      axis.for_each_tap(across ? bin - bins_y : bin, [&](int pixel, A weight) {
+      axis.for_each_tap(is_column ? bin - bins_y : bin, [&](int pixel, A weight) {
         if (count < slots) taps[bin * slots + count] = {pixel, weight};
         ++count;
         last = pixel;
       });
       counts[bin] = count;
-      atomicMax(&header->widest[across], count);
-      if (across && count > 0) {
+      atomicMax(&header->max_taps[is_column], count);
+      if (is_column && count > 0) {
         atomicMin(&header->columns.begin, taps[bin * slots].index);
         atomicMax(&header->columns.end, last + 1);
       }
@@ -62,8 +63,8 @@ struct Tables {
   }
 
   __device__ __forceinline__ bool usable() const {
-    return header->region.valid() && slots > 0 && header->widest[0] <= slots &&
-           header->widest[1] <= slots;
+    return header->region.valid() && slots > 0 && header->max_taps[0] <= slots &&
+           header->max_taps[1] <= slots;
   }
   __device__ __forceinline__ const Tap<A>* of_bin_row(int i) const { return taps + i * slots; }
   __device__ __forceinline__ const Tap<A>* of_bin_column(int j) const {
@@ -80,8 +81,8 @@ __device__ __forceinline__ void sum_taps(const Tap<A>* taps, int count, Read rea
   for (int c = 0; c < N; ++c) sum[c] = 0;
 #pragma unroll 1
   for (int first = 0; first < count; first += kTapsInFlight) {
-    // Taps past the count read the last again, and their products are dropped. Given a branch
-    // instead, the compiler moves each load behind it, and the loads no longer overlap.
+    // Past the count, load the last tap again and discard the product. With a branch here, the
+    // compiler would move each load behind it, and the loads would no longer overlap.
     decltype(read(0, 0)) values[kTapsInFlight];
     A weight[kTapsInFlight];
 #pragma unroll
@@ -115,12 +116,12 @@ __device__ __forceinline__ void pool_without_tables(const Problem& problem,
     A sum = region.valid() ? A(0) : kNaN<A>;
     if (region.valid()) {
       const View& map = problem.level[region.level].map;
-      region.x.for_each_tap(j, [&](int x, A across) {
+      region.x.for_each_tap(j, [&](int x, A weight_x) {
         A column = 0;
-        region.y.for_each_tap(i, [&](int y, A down) {
-          column = multiply_add(down, A(*map.at<In>(region.image, channel, y, x)), column);
+        region.y.for_each_tap(i, [&](int y, A weight_y) {
+          column = multiply_add(weight_y, A(*map.at<In>(region.image, channel, y, x)), column);
         });
-        sum = multiply_add(across, column, sum);
+        sum = multiply_add(weight_x, column, sum);
       });
     }
     *problem.pooled.at<Out>(blockIdx.x, channel, i, j) = Out(sum);

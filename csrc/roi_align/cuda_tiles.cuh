@@ -1,5 +1,5 @@
-// The tiles into which RoIAlign's backward cuts the maps, and the kernel that finds out which boxes
-// each has and how much work they are.
+// RoIAlign's backward cuts the maps into tiles. The kernel here finds which boxes touch each tile,
+// and estimates each tile's work.
 #pragma once
 
 #include "common/cuda/kernel.cuh"
@@ -20,11 +20,12 @@ struct Footprint {
   int image, level;
 };
 
-// A tile's work. It starts as zeros, and only grows. A term is one bin's share of one row of a
+// A tile's workload. It is cleared by a memset and grown by atomics, so the start of its range of
+// boxes is stored as a distance from the end. A term is one bin's contribution to one row of a
 // tile.
-struct alignas(16) TileLoad {
+struct alignas(16) TileWork {
   unsigned long long terms;  // An estimate.
-  int end, from_first;       // The tile's boxes are among [box_count - from_first, end).
+  int end, begin_from_end;   // The tile's boxes are among [box_count - begin_from_end, end).
 };
 
 template <class A>
@@ -32,13 +33,13 @@ struct Tiling {
   Problem problem;
   Region<A>* regions;                 // [K]
   Footprint* footprints;              // [K]
-  TileLoad* loads;                    // [tiles]
-  unsigned long long* crowded_count;  // Of the numbers in `crowded`.
-  int64_t* crowded;                   // [tiles], in no fixed order.
+  TileWork* workloads;                // [tiles]
+  unsigned long long* crowded_count;  // The length of `crowded`.
+  int64_t* crowded;                   // The numbers of the crowded tiles, in no fixed order.
   // Tiles are numbered from the coarsest level, whose tiles meet the most boxes and so start first.
   int64_t first_tile[kMaxLevels];
   int64_t tiles;
-  unsigned crowded_terms;  // A tile with this many is crowded.
+  unsigned crowded_terms;  // A tile with at least this many terms is crowded.
 
   PYOPS_INLINE int tiles_down(int level) const {
     return ceil_div(int(problem.level[level].map.size[2]), kTile);
@@ -67,9 +68,9 @@ template <class A>
 PYOPS_INLINE int terms_per_tile(const Tiling<A>& tiling, const Axis<A>& y, int down, int across) {
   const Problem& problem = tiling.problem;
   const A rows_per_bin = std::min(2 * y.samples, std::fabs(y.bin) + 2);
-  const A in_height =
+  const A terms_down =
       std::min(A(problem.bins_y()) * rows_per_bin / A(down), A(problem.bins_y()) * kTile);
-  return clamp_to_int(in_height * (A(problem.bins_x()) / A(across) + 1), 1, tiling.crowded_terms);
+  return clamp_to_int(terms_down * (A(problem.bins_x()) / A(across) + 1), 1, tiling.crowded_terms);
 }
 
 // The tiles along one axis that hold any of `pixels`.
@@ -77,7 +78,7 @@ PYOPS_INLINE Range tiles_holding(Range pixels, int size) {
   return {pixels.begin / kTile, ceil_div(std::min(pixels.end, size), kTile)};
 }
 
-// A warp places one box, and its lanes add the box to its tiles' loads.
+// A warp locates one box, and its lanes add the box to the workloads of its tiles.
 template <class A>
 __global__ void __launch_bounds__(kPlaceWarps* cuda::kWarp, 1)
     place_boxes(const __grid_constant__ Tiling<A> tiling) {
@@ -103,17 +104,19 @@ __global__ void __launch_bounds__(kPlaceWarps* cuda::kWarp, 1)
   for (int64_t first = cuda::lane_index(); first < count; first += kTilesInFlight * cuda::kWarp) {
     const int tiles = int(std::min<int64_t>(ceil_div(count - first, cuda::kWarp), +kTilesInFlight));
     int64_t number[kTilesInFlight];
-    unsigned long long before[kTilesInFlight];
+    unsigned long long terms_before[kTilesInFlight];
     cuda::unrolled<kTilesInFlight>(tiles, [&](int i) {
       const int64_t index = first + i * cuda::kWarp;
       number[i] = corner + index + index / across.size() * (pitch - across.size());
-      TileLoad& load = tiling.loads[number[i]];
-      atomicMax(&load.end, k + 1);
-      atomicMax(&load.from_first, problem.box_count() - k);
-      before[i] = atomicAdd(&load.terms, terms);
+      TileWork& workload = tiling.workloads[number[i]];
+      atomicMax(&workload.end, k + 1);
+      atomicMax(&workload.begin_from_end, problem.box_count() - k);
+      terms_before[i] = atomicAdd(&workload.terms, terms);
     });
     cuda::unrolled<kTilesInFlight>(tiles, [&](int i) {
-      if (before[i] < tiling.crowded_terms && before[i] + terms >= tiling.crowded_terms) {
+      // Exactly one box takes a tile over the limit, and that box lists it.
+      if (terms_before[i] < tiling.crowded_terms &&
+          terms_before[i] + terms >= tiling.crowded_terms) {
         tiling.crowded[atomicAdd(tiling.crowded_count, 1ull)] = number[i];
       }
     });
@@ -132,10 +135,10 @@ Tiling<A> make_tiling(const Problem& problem, int crowded_terms, Context& contex
   tiling.regions = context.scratch<Region<A>>(problem.box_count());
   tiling.footprints = context.scratch<Footprint>(problem.box_count());
   tiling.crowded = context.scratch<int64_t>(tiling.tiles);
-  // The count lies after the loads, so that one call clears both.
-  tiling.loads = context.scratch<TileLoad>(tiling.tiles + 1);
-  tiling.crowded_count = &tiling.loads[tiling.tiles].terms;
-  cuda::fill_bytes(context, tiling.loads, 0, (tiling.tiles + 1) * sizeof(TileLoad));
+  // The count lies after the workloads, so that one memset clears both.
+  tiling.workloads = context.scratch<TileWork>(tiling.tiles + 1);
+  tiling.crowded_count = &tiling.workloads[tiling.tiles].terms;
+  cuda::fill_bytes(context, tiling.workloads, 0, (tiling.tiles + 1) * sizeof(TileWork));
   cuda::launch(context, place_boxes<A>, ceil_div(problem.box_count(), kPlaceWarps), 1,
                kPlaceWarps * cuda::kWarp, 0, tiling);
   return tiling;

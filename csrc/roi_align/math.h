@@ -21,8 +21,8 @@ struct alignas(2 * sizeof(A)) Tap {
 template <class A>
 struct Axis {
   A start, bin;
-  A samples;  // Per bin. A whole number, which for a huge box is past any integer type.
-  int size;   // Of the map.
+  A samples;  // Per bin. It is a float, because a huge box can overflow any integer type.
+  int size;   // The map's size on this axis.
 
   Axis() = default;
 
@@ -39,7 +39,7 @@ struct Axis {
 
   PYOPS_INLINE A edge(int index) const { return start + A(index) * bin; }
 
-  // A range that holds every pixel that a tap of any of `bins` bins can be on.
+  // A range of pixels that includes all the taps of the box's `bins` bins.
   PYOPS_INLINE Range footprint(int bins) const {
     const A a = start, b = edge(bins - 1) + bin;
     const A low = std::min(a, b), high = std::max(a, b);
@@ -71,11 +71,11 @@ struct Axis {
     }
 
     int pixel = -2;
-    A here = 0, next = 0;  // The weights gathered so far on `pixel` and the one after it.
+    A weight = 0, next_weight = 0;  // Accumulated for `pixel` and for `pixel + 1`.
     const auto advance = [&] {
-      if (here > 0 && pixels.contains(pixel)) emit(pixel, here / samples);
-      here = next;
-      next = 0;
+      if (weight > 0 && pixels.contains(pixel)) emit(pixel, weight / samples);
+      weight = next_weight;
+      next_weight = 0;
       ++pixel;
     };
     for (int i = 0, end = clamp_to_int(count, 0, 1 << 30); i < end; ++i) {
@@ -84,12 +84,12 @@ struct Axis {
       if (!(position >= -1 && position <= A(size))) continue;
       position = std::min(std::max(position, A(0)), A(size - 1));
       const int below = int(position);
-      while (pixel < below && here + next > 0) advance();
+      while (pixel < below && weight + next_weight > 0) advance();
       pixel = below;
-      here += 1 - (position - A(below));
-      next += position - A(below);
+      weight += 1 - (position - A(below));
+      next_weight += position - A(below);
     }
-    while (here + next > 0) advance();
+    while (weight + next_weight > 0) advance();
   }
 
   template <class F>
@@ -129,9 +129,9 @@ PYOPS_INLINE Region<A> locate(const Problem& problem, int k, Report report) {
 
   const int image = batch_index(problem.boxes, k, problem.images(), report);
   if (image < 0) return region;
-  const double given = problem.box_levels.data ? problem.box_levels.read<double>(k) : 0;
-  if (given < 0 || given >= problem.levels) {
-    report(WrongValue{WrongValue::kLevel, k, given, problem.levels});
+  const double given_level = problem.box_levels.data ? problem.box_levels.read<double>(k) : 0;
+  if (given_level < 0 || given_level >= problem.levels) {
+    report(WrongValue{WrongValue::kLevel, k, given_level, problem.levels});
     return region;
   }
   const auto box = Box<A>::read(problem.boxes, k, 1);
@@ -139,7 +139,7 @@ PYOPS_INLINE Region<A> locate(const Problem& problem, int k, Report report) {
 
   region.image = image;
   region.level = problem.box_levels.data || problem.levels == 1
-                     ? int(given)
+                     ? int(given_level)
                      : level_for_area(problem, box.area());
   const Level& level = problem.level[region.level];
   region.y =

@@ -4,7 +4,7 @@
 namespace pyops::roi_align {
 namespace {
 
-// Fills in all of a Problem but its views of the maps and the pooled tensor.
+// Checks the arguments, and fills in everything but the views of the maps and the pooled tensor.
 Problem describe(const Call& call, int64_t levels, const Tensor& boxes,
                  const std::optional<Tensor>& box_levels, const std::vector<double>& scales,
                  int64_t sampling_ratio, bool aligned, double canonical_scale,

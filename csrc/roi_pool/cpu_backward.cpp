@@ -9,26 +9,27 @@ namespace {
 // pixel at its end takes the gradients that have no source, so that no branch depends on the data.
 template <int N, class A>
 PYOPS_FLATTEN void add_box(int bins, const int* sources, const A* grads, int channels, Range pixels,
-                           A* sums, int64_t ahead, Prefetcher next) {
-  const unsigned first = pixels.begin, spare = pixels.size();
+                           A* sums, int64_t ahead, Prefetcher next_grads) {
+  const unsigned first = pixels.begin, spare_pixel = pixels.size();
   for (int bin = 0; bin < bins; ++bin, sources += channels, grads += N) {
     if constexpr (N > kNarrowBlock) {
-      next.step();
+      next_grads.step();
       prefetch(sources, ahead);
       if (channels == N) {
-        auto places = load_bits<Vec<unsigned, N>>(sources) - first;
-        places = places < spare ? places : spare;
-        // Read back from memory, which is quicker than taking a vector apart lane by lane.
-        alignas(64) unsigned listed[N];
-        store_bits(listed, places);
-        asm("" : "+m"(listed));
+        auto offsets = load_bits<Vec<unsigned, N>>(sources) - first;
+        offsets = offsets < spare_pixel ? offsets : spare_pixel;
+        // The empty asm forces the offsets through memory. Scalar loads are quicker than extracting
+        // each lane.
+        alignas(64) unsigned stored_offsets[N];
+        store_bits(stored_offsets, offsets);
+        asm("" : "+m"(stored_offsets));
         PYOPS_UNROLL
-        for (int c = 0; c < N; ++c) sums[int64_t(listed[c]) * N + c] += grads[c];
+        for (int c = 0; c < N; ++c) sums[int64_t(stored_offsets[c]) * N + c] += grads[c];
         continue;
       }
     }
     for (int c = 0; c < std::min(channels, N); ++c) {
-      sums[int64_t(std::min(unsigned(sources[c]) - first, spare)) * N + c] += grads[c];
+      sums[int64_t(std::min(unsigned(sources[c]) - first, spare_pixel)) * N + c] += grads[c];
     }
   }
 }
@@ -65,10 +66,10 @@ void scatter(const Problem& problem, Context& context) {
         pack<N>(strip_of<N, const T>(pooled, k, first, i, 0, run), grads[worker] + i * run * N);
       }
       // Boxes of one image usually follow each other.
-      const int64_t next = std::min<int64_t>(k + 1, pooled.size[0] - 1);
+      const int64_t next_box = std::min<int64_t>(k + 1, pooled.size[0] - 1);
       add_box<N>(problem.bins(), sources_of(problem, k, first), grads[worker], channels,
                  {int(begin), int(end)}, sum, ahead,
-                 prefetch_bins<N, T>(pooled, next, first, problem.bins()));
+                 prefetch_bins<N, T>(pooled, next_box, first, problem.bins()));
     }
     clear(strip(0, begin));
     unpack<N>(sum, strip(begin, end));

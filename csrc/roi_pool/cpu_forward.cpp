@@ -16,19 +16,19 @@ struct Packed {
   // A pixel's channels are kParts vectors of kStep.
   static constexpr int kStep = Block<A, N>::kStep, kParts = Block<A, N>::kParts;
   using V = Values<A, kStep>;
-  using I = Places<A, kStep>;
+  using I = Indices<A, kStep>;
   using Maxima = std::array<Maximum<V, I>, kParts>;
 
   const S* data;
   int top, left;
   int64_t pitch;  // Pixels from one row to the next.
-  int width;      // The map's.
+  int width;      // The width of the whole map.
 
   PYOPS_INLINE const S* at(int y, int x) const {
     return data + N * ((y - top) * pitch + (x - left));
   }
 
-  static PYOPS_INLINE Maxima all(A value) {
+  static PYOPS_INLINE Maxima filled_with(A value) {
     Maxima maxima;
     maxima.fill({splat<V>(value), I{} - 1});
     return maxima;
@@ -40,78 +40,83 @@ struct Packed {
     if constexpr (N == 1) {
       if (down.size() * across.size() > 6) return {largest_by_vectors<kSources>(down, across)};
     }
-    Maxima maxima = all(-kInfinity<A>);
+    Maxima maxima = filled_with(-kInfinity<A>);
     for (int y = down.begin; y < down.end; ++y) {
       const S* pixel = at(y, across.begin);
-      I place = I{} + (y * width + across.begin);
-      for (int x = 0; x < across.size(); ++x, place += 1) {
+      I index = I{} + (y * width + across.begin);
+      for (int x = 0; x < across.size(); ++x, index += 1) {
         const auto block = Block<A, N>::read(pixel + x * N);
         PYOPS_UNROLL
-        for (int part = 0; part < kParts; ++part) maxima[part].offer(block.part[part], place);
+        for (int part = 0; part < kParts; ++part) maxima[part].offer(block.part[part], index);
       }
     }
     return maxima;
   }
 
-  // One channel has its columns on the lanes.
+  // For a single channel, which has its columns on the lanes.
   template <bool kSources>
   PYOPS_INLINE Maximum<A, int> largest_by_vectors(Range down, Range across) const {
     constexpr int L = kLanes<A>;
-    using Lanes = Places<A, L>;
-    Maximum<Vec<A>, Lanes> each{broadcast(-kInfinity<A>), Lanes{} - 1};
+    using Lanes = Indices<A, L>;
+    Maximum<Vec<A>, Lanes> per_lane{broadcast(-kInfinity<A>), Lanes{} - 1};
     const Lanes lanes = __builtin_convertvector(lane_numbers<A>(), Lanes);
     for (int y = down.begin; y < down.end; ++y) {
       for (int x = across.begin; x < across.end; x += L) {
-        each.offer(load_up_to(at(y, x), across.end - x, -kInfinity<A>), lanes + (y * width + x));
+        per_lane.offer(load_up_to(at(y, x), across.end - x, -kInfinity<A>),
+                       lanes + (y * width + x));
       }
     }
-    if (!kSources) return {lane_max(each.value), 0};
-    const Lanes equals = each.value == lane_max(each.value) ? each.source : Lanes{} + kMaxSource;
-    const int source = int(reduce(equals, [](Lanes a, Lanes b) { return a < b ? a : b; }));
-    return {each.value[std::countr_zero(lane_bits(equals == source))], source};
+    if (!kSources) return {lane_max(per_lane.value), 0};
+    const Lanes tied_sources =
+        per_lane.value == lane_max(per_lane.value) ? per_lane.source : Lanes{} + kMaxSource;
+    const int source = int(reduce(tied_sources, [](Lanes a, Lanes b) { return a < b ? a : b; }));
+    return {per_lane.value[std::countr_zero(lane_bits(tied_sources == source))], source};
   }
 
   static constexpr int kMaxSource = std::numeric_limits<int>::max();
 };
 
-// Pools one box into values[bin][N], and perhaps its sources. Those of each part are
-// [bin][channels], and `part_stride` apart.
+// Pools one box into values[bin][N]. With kSources it also writes the sources: [bin][channels] for
+// each vector of channels, with `part_stride` between those vectors.
 template <bool kSources, int N, class S, class A = Acc<S>>
 PYOPS_FLATTEN void pool_box(const Packed<N, S> packed, const Region<A> region, const Range* columns,
                             A* values, int* sources, int channels, int64_t part_stride,
-                            int64_t ahead, Prefetcher output) {
+                            int64_t ahead, Prefetcher output_prefetcher) {
   constexpr int kStep = Packed<N, S>::kStep, kParts = Packed<N, S>::kParts;
   const int64_t bins = region.x.bins;
-  Range above{-1, -1};
+  Range previous_rows{-1, -1};
   for (int i = 0; i < region.y.bins;
        ++i, values += bins * N, sources += kSources * bins * channels) {
     const Range rows = region.y[i];
-    if (std::exchange(above, rows) == rows) {  // A box with fewer pixels than bins.
+    // In a box with fewer pixels than bins, a row of bins may repeat the one above it.
+    if (std::exchange(previous_rows, rows) == rows) {
       std::copy_n(values - bins * N, bins * N, values);
       for (int part = 0; part < kParts && kSources; ++part) {
-        int* const own = sources + part * part_stride;
-        std::copy_n(own - bins * channels, bins * channels, own);
+        int* const part_sources = sources + part * part_stride;
+        std::copy_n(part_sources - bins * channels, bins * channels, part_sources);
       }
       continue;
     }
     for (int j = 0; j < bins; ++j) {
-      if (N > kNarrowBlock) output.step();
+      if (N > kNarrowBlock) output_prefetcher.step();
       const auto maxima = rows.empty() || columns[j].empty()
-                              ? packed.all(region.initial(rows, columns[j]))
+                              ? packed.filled_with(region.initial(rows, columns[j]))
                               : packed.template largest<kSources>(rows, columns[j]);
       PYOPS_UNROLL
       for (int part = 0; part < kParts; ++part) {
         store_bits(values + int64_t(j) * N + part * kStep, maxima[part].value);
         if (!kSources) continue;
-        int* const own = sources + part * part_stride + int64_t(j) * channels;
-        if (N > kNarrowBlock) prefetch(own, ahead);
+        int* const part_sources = sources + part * part_stride + int64_t(j) * channels;
+        if (N > kNarrowBlock) prefetch(part_sources, ahead);
         if constexpr (N == 1) {
-          *own = maxima[part].source;
+          *part_sources = maxima[part].source;
         } else {
           const auto narrow = __builtin_convertvector(maxima[part].source, Vec<int, kStep>);
-          // What spills over lands on later bins of the row.
-          (bins - j) * channels >= kStep ? store_bits(own, narrow)
-                                         : void(memcpy(own, &narrow, channels * sizeof(int)));
+          // A whole vector is stored if its extra lanes land on later bins of this row, which
+          // overwrite them.
+          (bins - j) * channels >= kStep
+              ? store_bits(part_sources, narrow)
+              : void(memcpy(part_sources, &narrow, channels * sizeof(int)));
         }
       }
     }
@@ -151,11 +156,11 @@ void pool(const Problem& problem, Context& context) {
   if (blocks == 0) return;
   double pixels = 8.0 * pooled.size[0] * problem.bins();
   const std::vector<Group> groups = plan.groups(ceil_div<int64_t>(max_workers(), blocks), pixels);
-  int64_t largest = 0;
-  for (const Group& group : groups) largest = std::max(largest, group.area());
+  int64_t max_area = 0;
+  for (const Group& group : groups) max_area = std::max(max_area, group.area());
 
   const Tasks tasks(groups.size() * blocks, pixels * blocks);
-  const PerWorker<A> packed(context, tasks, kInPlace ? 0 : largest * N),
+  const PerWorker<A> packed(context, tasks, kInPlace ? 0 : max_area * N),
       values(context, tasks, int64_t(problem.bins()) * N);
   const PerWorker<Range> columns(context, tasks, pooled.size[3]);
   tasks.run([&](int64_t task, int worker) {
@@ -189,7 +194,8 @@ void forward(const Problem& problem, Context& context) {
   dispatch_float(problem.map.dtype, [&]<class T>() {
     if (problem.map.size[1] == 1 && problem.map.stride[3] == 1)
       return pool<1, T, true>(problem, context);
-    // Several vectors of channels share the cost of a bin's short loops, and overlap their waits.
+    // Two vectors of channels amortize the overhead of a bin's short loops, and hide each other's
+    // latency.
     constexpr int kWideBlock = 2 * kLanes<Acc<T>>;
     if (problem.map.size[1] % kWideBlock == 0) return pool<kWideBlock, T>(problem, context);
     dispatch_block<kLanes<Acc<T>>>(problem.map.size[1],

@@ -12,11 +12,11 @@ namespace pyops::roi_pool {
 
 using namespace cpu;
 
-// N channels of a pixel, and where each is from.
+// The values of N channels, and the pixel index that each came from.
 template <class A, int N>
 using Values = std::conditional_t<N == 1, A, Vec<A, N>>;
 template <class A, int N>
-using Places = std::conditional_t<N == 1, int, Integers<A, N>>;
+using Indices = std::conditional_t<N == 1, int, Integers<A, N>>;
 
 // Sources are [box][block of channels][bin][channel].
 inline int* sources_of(const Problem& problem, int64_t box, int64_t first_channel) {
@@ -24,7 +24,7 @@ inline int* sources_of(const Problem& problem, int64_t box, int64_t first_channe
 }
 
 // How far ahead a task prefetches sources: to its block of a later box, about 4 KB of work away.
-// The processor's own prefetcher stops at each page.
+// The hardware prefetcher stops at each page boundary.
 inline int64_t sources_ahead(const Problem& problem, int block_channels) {
   const int64_t boxes = std::max<int64_t>(1024 / (int64_t(problem.bins()) * block_channels), 1);
   return boxes * problem.pooled.size[1] * problem.bins();
@@ -62,19 +62,23 @@ struct Plan {
     group.add(k, regions[k].y.pixels(), regions[k].x.pixels());
   }
 
-  // At least `wanted` groups if there are boxes enough. Boxes that share little are copied singly.
+  // Splits the boxes into at least `wanted` groups if there are enough, and adds the pixels that
+  // they cover to `pixels`. If an image's boxes cover less than their bounding rectangle, each is
+  // its own group, which copies less.
   std::vector<Group> groups(int64_t wanted, double& pixels) const {
     std::vector<Group> result;
-    for (const auto& [image, all] : images) {
+    for (const auto& [image, image_group] : images) {
       double covered = 0;
-      for (const int k : all.boxes)
+      for (const int k : image_group.boxes)
         covered += double(regions[k].y.pixels().size()) * regions[k].x.pixels().size();
       pixels += covered;
-      const size_t size =
-          covered < all.area() ? 1 : ceil_div(all.boxes.size(), ceil_div(wanted, images.size()));
-      for (size_t i = 0; i < all.boxes.size(); ++i) {
-        if (i % size == 0) result.push_back({image});
-        add_to(result.back(), all.boxes[i]);
+      const size_t group_size =
+          covered < image_group.area()
+              ? 1
+              : ceil_div(image_group.boxes.size(), ceil_div(wanted, images.size()));
+      for (size_t i = 0; i < image_group.boxes.size(); ++i) {
+        if (i % group_size == 0) result.push_back({image});
+        add_to(result.back(), image_group.boxes[i]);
       }
     }
     return result;

@@ -1,6 +1,6 @@
-// RoIPool's backward pass on CUDA. A block owns a tile of a slab of channels, and deals the bins
-// that meet the tile out to its threads. Each thread adds into a copy of the tile of its own, and
-// the copies are added up in order, so there are no atomics.
+// RoIPool's backward pass on CUDA. A block owns one tile for one slab of channels, and splits the
+// bins that touch the tile between its threads. Each thread accumulates into a private copy of the
+// tile in shared memory. The copies are then summed in a fixed order, so there are no atomics.
 #include <bit>
 #include <climits>
 
@@ -18,17 +18,17 @@ constexpr int kBinsInFlight = 16, kBinsPerTest = 4;
 constexpr int kPlaceThreads = 128;
 constexpr int kWantedBlocks = 2048, kManyBinsPerTile = 64, kMinNarrowedSlab = 4;
 
-// As many as have room for their sums in a block's shared memory.
+// The warps in a block: as many as have room for their copies of the tile in shared memory.
 template <class A>
 constexpr int kWarps = 16 / sizeof(A);
 
-// One axis of a box, from pixels back to bins.
+// Maps pixels back to bins, along one axis of a box.
 struct InverseAxis {
   int start;
   float bins_per_pixel;
 
-  // All the bins that meet `pixels`, and at times one more: the slack covers the rounding here and
-  // in Axis.
+  // The bins that touch `pixels`, and sometimes one more. The slack covers the rounding errors here
+  // and in Axis.
   __device__ __forceinline__ Range bins_near(Range pixels, int bins) const {
     constexpr float kSlack = 0x1p-20f;
     const float low = float(pixels.begin - start) * bins_per_pixel * (1 - kSlack);
@@ -47,7 +47,7 @@ struct Params {
   Placement* placements;  // For each box.
   int* images;            // For each box. Negative if it has no gradient.
   int slab_shift;         // A slab has 2^slab_shift channels.
-  int round_boxes;        // How many a warp takes at once.
+  int boxes_per_round;    // The boxes that a warp takes at once.
   int64_t slabs;
   Divisor by_width, by_tiles_across;
 };
@@ -69,21 +69,21 @@ struct Tile {
   Range rows, columns;
 };
 
-// How many bytes into `sources` and into the pooled gradient a bin's first channel is.
+// The byte offsets of a bin's first channel in `sources` and in the pooled gradient.
 struct alignas(16) BinOffsets {
   uint64_t source, gradient;
 };
 
 template <class A>
 struct alignas(16) WarpMemory {
-  A sums[kTilePixels][kWarp];  // A lane's sums are all in its own bank.
+  A sums[kTilePixels][kWarp];  // Each lane's sums are in one bank, so lanes never conflict.
   BinOffsets bins[kWarp];
 };
 
 // The bins of up to 32 boxes that meet a tile, numbered box by box. Each lane holds one box.
 struct BinList {
-  Range rows, columns;  // Of this lane's box.
-  int end;              // Of their numbers.
+  Range rows, columns;  // The bins of this lane's box.
+  int end;              // One past the number of this lane's last bin: an inclusive scan.
 
   __device__ __forceinline__ BinList(Range bin_rows, Range bin_columns)
       : rows(bin_rows), columns(bin_columns), end(rows.size() * columns.size()) {
@@ -99,7 +99,7 @@ struct BinList {
     int lane, i, j;
   };
 
-  // The whole warp calls it.
+  // Finds bin `number` by binary search over the lanes. The whole warp must call it.
   __device__ __forceinline__ Entry operator[](int number) const {
     int lane = 0;
     for (int step = kWarp / 2; step > 0; step /= 2) {
@@ -126,10 +126,11 @@ __device__ __forceinline__ void add_bins(const Params& params, const Tile& tile,
   const T* const gradients = problem.pooled.at<T>(0, tile.first_channel + channel);
   const int width = int(problem.map.size[3]);
   const unsigned corner = tile.rows.begin * width + tile.columns.begin;
-  const unsigned below = kTileHeight * width;
+  const unsigned end_offset = kTileHeight * width;
   A* const sums = &memory.sums[0][lane_index()];
   for (int done = 0; done < count; done += kBinsInFlight * groups) {
-    // Calls f(b) for each bin in flight. A test for every few of them ends a short batch early.
+    // Calls f(b) for each bin in flight. The count is tested once for every kBinsPerTest bins, so a
+    // short batch ends early without a branch for each.
     const auto for_batch = [&](auto f) {
       unrolled<kBinsInFlight / kBinsPerTest>(kBinsInFlight, [&](int part) {
         if (part > 0 && done + part * kBinsPerTest * groups >= count) return;
@@ -147,30 +148,31 @@ __device__ __forceinline__ void add_bins(const Params& params, const Tile& tile,
       }
     });
     for_batch([&](int b) {
-      // A source before the corner wraps round, and so falls below the tile too.
+      // The subtraction is unsigned, so a source before the tile wraps round and fails the same
+      // test as one after it.
       const unsigned offset = source[b] - corner;
       const auto [y, x] = params.by_width(int(offset & INT_MAX));
       A* const sum = sums + unsigned(y * kTileWidth + x) * kWarp;
-      if (offset < below && x < kTileWidth) *sum += A(gradient[b]);
+      if (offset < end_offset && x < kTileWidth) *sum += A(gradient[b]);
     });
   }
 }
 
-// Adds up this warp's share of the boxes. Neighbouring boxes go to different warps, since they are
-// often alike.
+// Accumulates this warp's share of the boxes. Consecutive boxes often overlap the same tiles, so
+// they go to different warps to balance the load.
 template <class T, class A>
 __device__ __forceinline__ void add_boxes(const Params& params, const Tile& tile,
                                           WarpMemory<A>& memory) {
   const Problem& problem = params.problem;
   const View& pooled = problem.pooled;
   const int boxes = int(problem.boxes.size[0]);
-  for (int first = warp_index(); first < boxes; first += params.round_boxes * kWarps<A>) {
+  for (int first = warp_index(); first < boxes; first += params.boxes_per_round * kWarps<A>) {
     const int k = first + lane_index() * kWarps<A>;
-    // Both loads start at once.
+    // Both loads are unconditional, so that they overlap.
     const Placement placement = params.placements[std::min(k, boxes - 1)];
     const int image = params.images[std::min(k, boxes - 1)];
     const bool is_in_image =
-        (image == tile.image) & (lane_index() < params.round_boxes) & (k < boxes);
+        (image == tile.image) & (lane_index() < params.boxes_per_round) & (k < boxes);
     if (!__any_sync(kAllLanes, is_in_image)) continue;
     const Range rows = placement.y.bins_near(tile.rows, int(pooled.size[2]));
     const BinList list(is_in_image ? rows : Range{},
@@ -193,11 +195,11 @@ __device__ __forceinline__ void add_boxes(const Params& params, const Tile& tile
 template <class T, class A>
 __device__ __forceinline__ void write_tile(const Params& params, const Tile& tile,
                                            const WarpMemory<A>* warps) {
-  constexpr int kRows = kTileHeight / kWarps<A>, kShare = kRows * kTileWidth;  // For each warp.
+  constexpr int kRows = kTileHeight / kWarps<A>, kWarpPixels = kRows * kTileWidth;
   const View& map = params.problem.map;
-  Vector<A, kShare> totals;
-  unrolled<kShare>(kShare, [&](int i) {
-    const int pixel = warp_index() * kShare + i;
+  Vector<A, kWarpPixels> totals;
+  unrolled<kWarpPixels>(kWarpPixels, [&](int i) {
+    const int pixel = warp_index() * kWarpPixels + i;
     totals.item[i] = warps[0].sums[pixel][lane_index()];
     for (int warp = 1; warp < kWarps<A>; ++warp)
       totals.item[i] += warps[warp].sums[pixel][lane_index()];
@@ -218,18 +220,22 @@ __device__ __forceinline__ void write_tile(const Params& params, const Tile& til
     return;
   }
 
-  // The tile is transposed, so that lanes store neighbouring pixels. Padding spreads the banks.
-  constexpr int kPitch = kTilePixels + Vector<A>::kSize, kAtOnce = kWarps<A> * kWarp / kTilePixels;
+  // Transpose through shared memory, so that neighbouring lanes store neighbouring pixels. The
+  // padding avoids bank conflicts.
+  constexpr int kPitch = kTilePixels + Vector<A>::kSize,
+                kChannelsPerStep = kWarps<A> * kWarp / kTilePixels;
   A* const planes = shared_memory<A>();
   __syncthreads();
-  *aligned_cast<Vector<A, kShare>>(planes + lane_index() * kPitch + warp_index() * kShare) = totals;
+  *aligned_cast<Vector<A, kWarpPixels>>(planes + lane_index() * kPitch +
+                                        warp_index() * kWarpPixels) = totals;
   __syncthreads();
   const int pixel = threadIdx.x % kTilePixels, y = pixel / kTileWidth, x = pixel % kTileWidth;
   if (y >= tile.rows.size() || x >= tile.columns.size()) return;
   const int first = threadIdx.x / kTilePixels;
   T* target = corner + first * map.stride[1] + y * map.stride[2] + x * map.stride[3];
 #pragma unroll 4
-  for (int c = first; c < tile.channels; c += kAtOnce, target += kAtOnce * map.stride[1]) {
+  for (int c = first; c < tile.channels;
+       c += kChannelsPerStep, target += kChannelsPerStep * map.stride[1]) {
     *target = T(planes[c * kPitch + pixel]);
   }
 }

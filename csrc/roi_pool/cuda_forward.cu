@@ -1,5 +1,5 @@
-// RoIPool's forward pass on CUDA. A block takes a slab of channels and a run of bins, if it can
-// from many boxes, so that the pixels which those boxes share are found in L1. Four lanes work on
+// RoIPool's forward pass on CUDA. A block takes one slab of channels and a run of bins. Where it
+// can, the run spans many boxes, so that the pixels which they share hit in L1. Four lanes work on
 // each bin.
 #include <climits>
 
@@ -57,7 +57,8 @@ struct Maxima {
   Maximum<A, int> channel[kLaneChannels];
 };
 
-// Offers every `kStep`-th column of a bin to `maxima`, row by row. `planes` has each channel's.
+// Offers every `kStep`-th column of a bin to `maxima`, row by row. `planes` points to each
+// channel's plane.
 template <class T, Access kAccess, int kStep>
 __device__ __forceinline__ void scan_bin(const Params& params,
                                          const T* const (&planes)[kLaneChannels], Range rows,
@@ -99,7 +100,8 @@ __device__ __forceinline__ void scan_bin(const Params& params,
   }
 }
 
-// Of two lanes `distance` apart, the lower gets the best of their `low`, and the other of `high`.
+// One step of a transposing reduction between two lanes `distance` apart. The lower lane gets the
+// better of their two `low` values, and the upper lane the better of their two `high` values.
 template <class A>
 __device__ __forceinline__ Maximum<A, int> exchange(Maximum<A, int> low, Maximum<A, int> high,
                                                     int distance) {
@@ -155,6 +157,7 @@ __global__ void __launch_bounds__(kMaxThreads<Acc<T>>, 1)
   Region<A>* const regions = shared_memory<Region<A>>();
   for (int k = threadIdx.x; k <= params.by_box_bins(end - 1).quotient; k += blockDim.x) {
     regions[k] = locate<A>(problem, int(first_box + k), [&](const WrongValue& wrong) {
+      // Several blocks locate the same box, and only its first one reports.
       if (blockIdx.y == 0 && (k > 0 || begin == 0)) report(params.latch, wrong);
     });
   }
@@ -163,7 +166,8 @@ __global__ void __launch_bounds__(kMaxThreads<Acc<T>>, 1)
   const int part = threadIdx.x % kBinLanes;
   for (int64_t slab = blockIdx.y; slab * kSlab<kAccess> < map.size[1]; slab += gridDim.y) {
     const int64_t first_channel = slab * kSlab<kAccess>;
-    const int last = int(std::min<int64_t>(map.size[1] - first_channel, +kSlab<kAccess>)) - 1;
+    const int last_channel =
+        int(std::min<int64_t>(map.size[1] - first_channel, +kSlab<kAccess>)) - 1;
     for (int base = begin + warp_index() * (kWarp / kBinLanes); base < end;
          base += blockDim.x / kBinLanes) {
       // Lanes past the last bin or channel repeat it, and write nothing.
@@ -173,16 +177,20 @@ __global__ void __launch_bounds__(kMaxThreads<Acc<T>>, 1)
       const Region<A> region = regions[k];
       const Range rows = region.y[i], columns = region.x[j];
       const T* const pixels = map.at<T>(std::max(region.image, 0)) + slab * params.slab_stride;
-      const int own = kAccess == Access::kColumns ? 0 : std::min(part, last / kLaneChannels);
+      const int channel_group =
+          kAccess == Access::kColumns ? 0 : std::min(part, last_channel / kLaneChannels);
       const T* planes[kLaneChannels];
       Maxima<A> maxima;
       unrolled<kLaneChannels>(kLaneChannels, [&](int c) {
-        planes[c] = pixels + std::min(own * kLaneChannels + c, last) * map.stride[1];
+        planes[c] =
+            pixels + std::min(channel_group * kLaneChannels + c, last_channel) * map.stride[1];
         maxima.channel[c] = {region.initial(rows, columns), -1};
       });
       if constexpr (kAccess == Access::kColumns) {
         scan_bin<T, kAccess, kBinLanes>(params, planes, rows, {columns.begin + part, columns.end},
                                         maxima);
+        // Each lane has scanned some columns of all four channels. This leaves it with one channel
+        // of the whole bin.
         const auto* const found = maxima.channel;
         const auto best =
             exchange(exchange(found[0], found[1], 1), exchange(found[2], found[3], 1), 2);
@@ -211,18 +219,19 @@ __global__ void __launch_bounds__(kPackThreads)
   const View& map = params.map;
   const int pixels = int(map.size[2] * map.size[3]);
   const int pixel = blockIdx.x * (kPackThreads / kBinLanes) + threadIdx.x / kBinLanes;
-  const int own = threadIdx.x % kBinLanes * kLaneChannels;
+  const int lane_channel = threadIdx.x % kBinLanes * kLaneChannels;
   if (pixel >= pixels) return;
   const auto [y, x] = params.by_width(pixel);
   for (int64_t index = blockIdx.y; index < map.size[0] * params.slabs; index += gridDim.y) {
     const auto [n, slab] = params.by_slabs(int(index));
-    const int64_t first = int64_t(slab) * kPackedSlab + own;
+    const int64_t first = int64_t(slab) * kPackedSlab + lane_channel;
     const T* const source = map.at<T>(n, first, y, x);
     Vector<T, kLaneChannels> values{};
     unrolled<kLaneChannels>(int(std::min<int64_t>(map.size[1] - first, +kLaneChannels)),
                             [&](int c) { values.item[c] = source[c * map.stride[1]]; });
-    store_vector(static_cast<T*>(params.packed) + (index * pixels + pixel) * kPackedSlab + own,
-                 values);
+    store_vector(
+        static_cast<T*>(params.packed) + (index * pixels + pixel) * kPackedSlab + lane_channel,
+        values);
   }
 }
 
@@ -263,10 +272,10 @@ void launch_pooling(Params params, Context& context) {
   params.pixel_bytes = unsigned(problem.map.stride[3] * sizeof(T));
   const int64_t bins = problem.boxes.size[0] * params.box_bins;
   const int64_t slabs = ceil_div(std::max<int64_t>(problem.map.size[1], 1), kSlab<kAccess>);
-  const int64_t share = ceil_div(bins, ceil_div<int64_t>(kWantedBlocks, slabs));
+  const int64_t even_share = ceil_div(bins, ceil_div<int64_t>(kWantedBlocks, slabs));
   const BlockShape limit = is_crowded(problem) ? kLargeBlock : kSmallBlock;
-  const int64_t most = std::min<int64_t>(limit.bins, int64_t(kMaxBlockBoxes) * params.box_bins);
-  params.block_bins = int(std::min(ceil_div(share, kMinBlockBins) * kMinBlockBins, most));
+  const int64_t max_bins = std::min<int64_t>(limit.bins, int64_t(kMaxBlockBoxes) * params.box_bins);
+  params.block_bins = int(std::min(ceil_div(even_share, kMinBlockBins) * kMinBlockBins, max_bins));
   const int boxes = params.block_bins / params.box_bins + 2;  // The run may cut two boxes.
   const int threads = std::min({limit.threads, kMaxThreads<A>, params.block_bins * kBinLanes});
   launch(context, pool_bins<T, kAccess>, ceil_div(bins, params.block_bins), slabs, threads,

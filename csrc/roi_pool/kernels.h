@@ -9,8 +9,9 @@ struct Problem {
   View map;     // [N, C, H, W]. Forward reads it. Backward writes it, contiguous or channels-last.
   View boxes;   // [K, 5].
   View pooled;  // [K, C, height, width]. Forward writes it, in either layout. Backward reads it.
-  // Each maximum's flat index in its plane, or -1, box after box, so that vmap can split them.
-  // Within a box the order is the kernels' own. Backward checks them. Null if no backward follows.
+  // The argmax of each output: its flat index in the plane, or -1. They are stored box by box, so
+  // that vmap can split them. Each backend chooses the order within a box. Backward does not trust
+  // the values. Null if no backward follows.
   int* sources;
   double scale;
 

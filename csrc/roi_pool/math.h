@@ -9,18 +9,19 @@ namespace pyops::roi_pool {
 
 template <class A>
 struct Axis {
-  static constexpr int kFar = 1 << 28;  // Coordinates are cut to this, so that their sums fit.
+  // Coordinates are clamped to this, so that their sums fit an int.
+  static constexpr int kMaxCoordinate = 1 << 28;
 
   int start, size, bins;
   A step;
 
   static PYOPS_INLINE Axis of(A low, A high, A scale, int64_t size, int64_t bins) {
-    const int start = clamp_to_int(std::round(low * scale), -kFar, kFar);
-    const int end = clamp_to_int(std::round(high * scale), -kFar, kFar);
+    const int start = clamp_to_int(std::round(low * scale), -kMaxCoordinate, kMaxCoordinate);
+    const int end = clamp_to_int(std::round(high * scale), -kMaxCoordinate, kMaxCoordinate);
     return {start, int(size), int(bins), A(std::max(end - start + 1, 1)) / A(bins)};
   }
 
-  // A bin's pixels. Neither end falls as `bin` rises.
+  // The pixels of a bin. Neither end decreases with `bin`.
   PYOPS_INLINE Range operator[](int bin) const {
     return {std::clamp(start + int(std::floor(A(bin) * step)), 0, size),
             std::clamp(start + int(std::ceil(A(bin + 1) * step)), 0, size)};
@@ -47,19 +48,21 @@ PYOPS_INLINE Region<A> locate(const Problem& problem, int k, Report report) {
   const auto box = Box<A>::read(problem.boxes, k, 1);
   const bool valid = image >= 0 && box.finite();
   const A scale = A(problem.scale);
+  // An invalid box is placed on a map of size 0, which makes all its bins empty.
   return {Axis<A>::of(box.y1, box.y2, scale, valid * problem.map.size[2], problem.pooled.size[2]),
           Axis<A>::of(box.x1, box.x2, scale, valid * problem.map.size[3], problem.pooled.size[3]),
           valid ? image : -1};
 }
 
-// The first of the largest pixels offered. As in torchvision, NaN is passed over.
+// A running maximum and its index. The first of equal values wins. As in torchvision, NaN is
+// skipped.
 template <class V, class I>
 struct Maximum {
   V value;
   I source;
 
-  PYOPS_INLINE void offer(V candidate, I at) {
-    source = candidate > value ? at : source;
+  PYOPS_INLINE void offer(V candidate, I candidate_source) {
+    source = candidate > value ? candidate_source : source;
     value = candidate > value ? candidate : value;
   }
 };
