@@ -45,8 +45,8 @@ def _on_arrays(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _to_array(tensor: torch.Tensor) -> Any:
-    # Given the tensor, CuPy would name its stream, and torch refuses the per-thread default one.
-    # Both are on that stream already.
+    # Given the tensor itself, CuPy would pass its stream to `__dlpack__`, and torch refuses the
+    # per-thread default stream. Both libraries are on one stream already, so -1 skips the sync.
     capsule = (tensor if tensor.is_cuda else tensor.cuda()).__dlpack__(stream=-1)
     return cupy.from_dlpack(capsule)
 

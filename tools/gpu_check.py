@@ -23,7 +23,7 @@ ROOT = Path(__file__).resolve().parents[1]
 _TAIL_LINES = 25
 # The time limit on a machine with at least this many cores. One with fewer gets more.
 _LIMIT_SECONDS, _CORES = 520, 16
-# What an interrupted step gets to save its results.
+# The time that an interrupted step gets to save its results.
 _GRACE_SECONDS = 5
 
 
@@ -32,8 +32,8 @@ class Step:
     name: str
     command: list[str]
     environment: dict[str, str] | None = None
-    #: Why it cannot run here.
-    obstacle: str | None = None
+    #: Why it cannot run on this machine, or None if it can.
+    skip_reason: str | None = None
 
 
 @dataclass(frozen=True)
@@ -54,8 +54,8 @@ class Outcome:
 
 
 def run(step: Step, deadline: float) -> Outcome:
-    if step.obstacle:
-        return Outcome(step.name, f"skipped: {step.obstacle}", 0, "")
+    if step.skip_reason:
+        return Outcome(step.name, f"skipped: {step.skip_reason}", 0, "")
     start = time.monotonic()
     with TemporaryFile("w+", errors="replace") as output:
         process = subprocess.Popen(

@@ -1,4 +1,4 @@
-"""The same kind of memory for pyops and its peers.
+"""Gives the peers huge pages too, so that the comparison is fair.
 
 Pyops' CPU kernels ask Linux for huge pages for their results. Torch does so only on request, and
 without them much of a peer's time goes on page faults.
@@ -14,7 +14,7 @@ _PROBE_BYTES = 64 << 20
 
 
 def give_torch_huge_pages() -> None:
-    """Torch reads this setting once, when it makes its first tensor."""
+    """Call this before any tensor exists. Torch reads the setting once, at its first allocation."""
     os.environ["THP_MEM_ALLOC_ENABLE"] = "1"
 
 
@@ -27,7 +27,7 @@ def torch_has_huge_pages() -> bool | None:
     holds_probe = False
     for line in _MAPPINGS.read_text(errors="replace").splitlines():
         first, *rest = line.split()
-        if not first.endswith(":"):  # A mapping starts with its addresses, and then has fields.
+        if not first.endswith(":"):  # A mapping's first line has its address range.
             begin, end = (int(bound, 16) for bound in first.split("-"))
             holds_probe = begin <= address < end
         elif holds_probe and first == "VmFlags:":

@@ -13,7 +13,7 @@ from pyops._nested import leaves
 Call = Callable[[], Any]
 
 OURS, STOCK = "pyops", "stock model"
-#: The job in torch's own operations, as they are and under torch.compile.
+#: The names of the peers that are written in torch operations, eager and compiled.
 PLAIN, COMPILED = "plain torch", "torch.compile"
 
 
@@ -24,7 +24,11 @@ class Agreement:
 
 
 def within(tolerance: float) -> Callable[[Any, Any], Agreement]:
-    """Floats may differ by this share of the largest value, and this share of integers at all."""
+    """A comparison of two results with a relative tolerance.
+
+    Floats may differ by `tolerance` times the peer's largest magnitude. For integers and booleans,
+    `tolerance` is the fraction of elements that may differ.
+    """
 
     def error(ours: Tensor, theirs: Tensor) -> float:
         if ours.shape != theirs.shape:
@@ -54,7 +58,7 @@ class Workload:
 
     @classmethod
     def of(cls, calls: Mapping[str, Call], *rest: Any) -> "Workload":
-        """From calls of which one is named OURS."""
+        """Takes the call named OURS as pyops', and all the others as peers."""
         return cls(calls[OURS], {name: call for name, call in calls.items() if name != OURS}, *rest)
 
 
@@ -73,7 +77,7 @@ class Case:
     name: str
     title: str
     build: Callable[[torch.device], Workload]
-    #: Whether dispatch takes most of its time. A GPU is then timed by the host's clock.
+    #: Whether call overhead dominates its time. A GPU is then timed by the host's clock.
     is_small: bool = False
     is_model: bool = False
     #: Whether a run that names no cases includes it.
@@ -86,16 +90,16 @@ class Case:
 
 
 class Lazy(functools.partial):
-    """A call whose first run does more than the later ones, and so is not measured at all."""
+    """A call that compiles or loads something on its first run. That run is never measured."""
 
 
 def compiled(function: Callable[..., Any], *args: Any) -> Lazy:
     """`function(*args)` under torch.compile, specialised to these shapes."""
 
-    def entry(*given: Any) -> Any:
-        return function(*given)
+    def entry(*arguments: Any) -> Any:
+        return function(*arguments)
 
-    entry.__code__ = entry.__code__.replace()  # torch.compile keeps its work by code object.
+    entry.__code__ = entry.__code__.replace()  # torch.compile caches by code object.
     return Lazy(torch.compile(entry, dynamic=False), *args)
 
 

@@ -11,6 +11,10 @@ from matplotlib.figure import Figure
 from pyops.bench import sweep
 
 
+def _ratio_label(ratio: float) -> str:
+    return f"{ratio:.1f}x" if ratio < 10 else f"{ratio:.0f}x"
+
+
 def _ratio_axes(axes: Axes, labels: dict[float, str], title: str) -> None:
     axes.set_xscale("log")
     axes.xaxis.set_major_formatter("{x:g}x")
@@ -38,7 +42,7 @@ def draw(run: dict[str, Any], path: Path) -> None:
         rows, ratios_of_peer = zip(*points, strict=True)
         widths = [ratio - 1 for ratio in ratios_of_peer]
         drawn = axes.barh(rows, widths, 0.9, 1, label=name, color=colormaps["tab20"](index % 20))
-        texts = [f"{ratio:.{int(ratio < 10)}f}x" for ratio in ratios_of_peer]
+        texts = [_ratio_label(ratio) for ratio in ratios_of_peer]
         axes.bar_label(drawn, texts, padding=2, fontsize=7)
     axes.margins(x=0.08, y=0.01)
     _ratio_axes(axes, labels, f"Peer's time over pyops' time\n{run['device_name']}")
@@ -48,7 +52,7 @@ def draw(run: dict[str, Any], path: Path) -> None:
 
 
 def draw_sweep(run: dict[str, Any], path: Path) -> None:
-    """A dot for each case that counts, and a mark at each op's geometric mean."""
+    """A dot for each case of `ratios_by_op`, and a mark at each op's geometric mean."""
     by_op = sweep.ratios_by_op(run)
     figure = Figure(figsize=(8, 1.1 + 0.2 * len(by_op)), layout="constrained")
     axes = figure.subplots()
@@ -57,8 +61,8 @@ def draw_sweep(run: dict[str, Any], path: Path) -> None:
         mean = statistics.geometric_mean(ratios)
         axes.plot(ratios, [row] * len(ratios), "o", color="C0", alpha=0.45, markersize=4)
         axes.plot(mean, row, "|", color="black", markersize=11, markeredgewidth=2)
-        place = axes.get_yaxis_transform()
-        axes.text(1.01, row, f"{mean:.{int(mean < 10)}f}x", transform=place, va="center", size=8)
+        transform = axes.get_yaxis_transform()
+        axes.text(1.01, row, _ratio_label(mean), transform=transform, va="center", size=8)
     title = "Times faster than the fastest peer: drawn cases, and their geometric mean"
     _ratio_axes(axes, dict(enumerate(by_op)), f"{title}\n{run['device_name']}")
     figure.savefig(path, dpi=110)

@@ -38,11 +38,14 @@ _CLASSES = (2, 3, 7, 21, 59, 171, 1000)
 _DTYPES = (torch.float32, torch.float32, torch.float16, torch.bfloat16, torch.float64)
 _LABEL_TYPES = (torch.int64, torch.int64, torch.uint8, torch.int32, torch.int16)
 _BINS = ((7, 7), (14, 14), (1, 1), (5, 9), (28, 28))
-_MOST_MAPS = 64
+_MAX_LABEL_MAPS = 64
 
 
 class Dealer:
-    """Deals one op's options, each like cards from a shuffled deck, so that few draws cover all."""
+    """Draws one op's options without replacement, so that a few cases cover every value.
+
+    Each option has a deck of its values, which is shuffled again when it runs out.
+    """
 
     def __init__(self, op: str, seed: int, maps: Sequence[Tensor]) -> None:
         self.random = random.Random(f"{op} {seed}")
@@ -61,46 +64,44 @@ class Dealer:
     def style(
         self, *, backward: bool = False, module: bool = False, compiles: bool = True
     ) -> Style:
-        other: Any = "module" if module else "function"
+        second: Any = "module" if module else "function"
+        third: Any = "compiled" if compiles else second
         return Style(
             self("dtype", *_DTYPES),
             self("layout", "contiguous", "channels_last", *LAYOUTS),
             self("passes", "forward", "both") if backward else "forward",
-            self(
-                "interface", "function", "function", other, other, "compiled" if compiles else other
-            ),
+            self("interface", "function", "function", second, second, third),
         )
 
     def work(self, usual: float, style: Style) -> float:
-        """Float64 gets half as much, so that the peers' largest case fits in memory."""
+        """A random multiple of `usual`. It is halved for float64, so that the peers fit memory."""
         size = self("size", *_SIZES) * self.random.uniform(0.75, 1)
         return usual * size / (2 if style.dtype == torch.float64 else 1)
 
-    def sides(self, pixels: float, least: int = 1, most: int = 4000) -> tuple[int, int]:
+    def sides(self, pixels: float, min_side: int = 1, max_side: int = 4000) -> tuple[int, int]:
         side, aspect = math.sqrt(pixels), self.random.uniform(0.6, 1.25)
-        height, width = [min(max(round(side * a), least), most) for a in (aspect, 1 / aspect)]
+        height, width = [
+            min(max(round(side * a), min_side), max_side) for a in (aspect, 1 / aspect)
+        ]
         return height, width
 
-    def shape(self, values: float, channels: int, least: int = 2) -> tuple[int, int, int, int]:
+    def shape(self, values: float, channels: int, min_side: int = 2) -> tuple[int, int, int, int]:
         images = self("images", 1, 2, 3, 8)
-        return images, channels, *self.sides(values / images / channels, least)
+        return images, channels, *self.sides(values / images / channels, min_side)
 
     def labels(self, classes: int) -> dict[str, Any]:
         label_type = self("label_type", *_LABEL_TYPES)
-        return {
-            "label_type": torch.int16
-            if label_type == torch.uint8 and classes > 255
-            else label_type,
-            "maps": self._maps if self.flag("regions") else (),
-        }
+        if label_type == torch.uint8 and classes > 255:
+            label_type = torch.int16
+        return {"label_type": label_type, "maps": self._maps if self.flag("regions") else ()}
 
 
-def _count(value: float, most: int) -> int:
-    return min(max(round(value), 1), most)
+def _count(value: float, limit: int) -> int:
+    return min(max(round(value), 1), limit)
 
 
 def _regions(deal: Dealer, style: Style, ratio: int) -> dict[str, Any]:
-    """A map and boxes whose samples, or at a ratio of 0 whose pixels, make up the work."""
+    """A map and boxes. The work is counted in samples, or in covered pixels if `ratio` is 0."""
     work, channels = deal.work(1, style), deal("channels", *_CHANNELS)
     shape = deal.shape(34e6 * min(work, work**0.7 / 2) * deal("map", 0.1, 0.5, 1), channels, 5)
     bins = deal("bins", *_BINS)
@@ -119,7 +120,7 @@ def _roi_align(deal: Dealer) -> Build:
     style, ratio = deal.style(backward=True, module=True), deal("ratio", 2, 2, -1, -1, 1, 3)
     options = _regions(deal, style, ratio)
     options |= {"stride": deal("stride", 1, 4, 16, 3.3, 11.7), "aligned": deal.flag("aligned")}
-    few_channels = options["shape"][1] <= 3 and ratio > 0  # Else `grid_sample` is no match.
+    few_channels = options["shape"][1] <= 3 and ratio > 0  # Else `grid_sample` is far slower.
     return partial(
         roi_align.one_level, style=style, ratio=ratio, plain_peer=few_channels, **options
     )
@@ -240,8 +241,8 @@ def _mask_iou(deal: Dealer) -> Build:
     )
 
 
-def _logits(deal: Dealer, style: Style, least: int) -> tuple[int, int, int, int]:
-    return deal.shape(deal.work(40e6, style), deal("classes", *_CLASSES), least)
+def _logits(deal: Dealer, style: Style, min_side: int) -> tuple[int, int, int, int]:
+    return deal.shape(deal.work(40e6, style), deal("classes", *_CLASSES), min_side)
 
 
 def _stride(deal: Dealer) -> float:
@@ -299,11 +300,11 @@ def _soft_argmax(deal: Dealer) -> Build:
 
 
 def _heatmaps_to_keypoints(deal: Dealer) -> Build:
-    style, most = deal.style(), deal("most", 30, 150, 600)
-    maps = deal.work(340, style) * 600 / most
+    style, max_side = deal.style(), deal("max_side", 30, 150, 600)
+    maps = deal.work(340, style) * 600 / max_side
     channels = _count(maps, deal("channels", 1, 3, 17, 17, 133))
     shape = _count(maps / channels, 500), channels, *deal.sides(deal("pixels", 700, 3136, 12e3), 19)
-    return partial(heatmaps.keypoints, style=style, shape=shape, most=most)
+    return partial(heatmaps.keypoints, style=style, shape=shape, max_side=max_side)
 
 
 def _heatmap_peaks(deal: Dealer) -> Build:
@@ -336,7 +337,7 @@ OPS: dict[str, Callable[[Dealer], Build]] = {
 }
 
 
-def _words(name: str, value: Any) -> str:
+def _describe_option(name: str, value: Any) -> str:
     if isinstance(value, Style):
         return f"{value.dtype} {value.layout} {value.passes} {value.interface}"
     if name == "maps":
@@ -349,20 +350,22 @@ def _words(name: str, value: Any) -> str:
 def drawn_cases(seeds: Sequence[int], count: int, labels: Path | None = None) -> list[Case]:
     """`count` cases of each op from each seed.
 
-    Labels in regions come from the folder `labels`, or are made up.
+    Cases that use realistic label maps take them from the folder `labels`, or else generate them.
     """
     torch.manual_seed(0)
     maps = (
-        [read_values(p) for p in list_images(labels)[:_MOST_MAPS]] if labels else _inputs.scenes()
+        [read_values(p) for p in list_images(labels)[:_MAX_LABEL_MAPS]]
+        if labels
+        else _inputs.scenes()
     )
     drawn = []
     for (op, draw), seed in itertools.product(OPS.items(), seeds):
         deal = Dealer(op, seed, maps)
         for number in range(count):
             build = draw(deal)
-            words = [_words(*item) for item in build.keywords.items()]
+            words = [_describe_option(*item) for item in build.keywords.items()]
             one_thread = deal("one_thread", False, False, True)
-            title = " ".join(filter(None, [*words, "one_thread" * one_thread]))
+            title = " ".join(filter(None, [*words, _describe_option("one_thread", one_thread)]))
             backward = build.keywords["style"].passes != "forward"
             drawn.append(
                 Case(

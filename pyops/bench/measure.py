@@ -64,9 +64,9 @@ def _by_events(call: Call, device: torch.device) -> Timing:
 def times(
     calls: Mapping[str, Call], device: torch.device, seconds: float, *, latency: bool = False
 ) -> dict[str, list[Timing]]:
-    """The times of many runs of calls that are warm already.
+    """Times each of `calls` repeatedly, for about `seconds`. They must be warmed up already.
 
-    They take turns, so that a change in the machine's load falls on all alike. A GPU is timed by
+    They take turns, so that a change in the machine's load affects all equally. A GPU is timed by
     events from a cold cache, or with `latency` by the host's clock.
     """
     clock = _by_events if device.type == "cuda" and not latency else by_host_clock
@@ -85,12 +85,12 @@ def times(
 
 
 def with_peak_bytes(call: Call, device: torch.device) -> tuple[Any, int]:
-    """The result, and the most that `call` takes from torch's allocator at once."""
+    """The result, and the peak bytes that `call` allocates through torch."""
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)
         return call(), torch.cuda.max_memory_allocated(device) - before
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or it logs each start and stop.
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Otherwise it logs each start and stop.
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         result = call()
     assert profile.kineto_results is not None

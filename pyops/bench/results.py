@@ -18,10 +18,10 @@ from pyops.info import describe
 
 FORMAT = 2
 Record = dict[str, Any]
-# A whole model gains little beside its noise, so it is timed this many times longer.
-_MODEL_PATIENCE = 5
-# A sweep reports only the fastest peer. It does not time another whose checked run takes this many
-# seconds, and this many times as long as the quickest peer's.
+# A whole model's speedup is small compared with the noise, so it is timed this many times longer.
+_MODEL_TIME_FACTOR = 5
+# A sweep reports only the fastest peer. So it skips a peer whose checked run took both over
+# _SLOW_SECONDS and over _SLOW_FACTOR times as long as the quickest peer's.
 _SLOW_SECONDS, _SLOW_FACTOR = 0.25, 3
 
 
@@ -79,31 +79,31 @@ def _check(
     return rows, agreeing
 
 
-def _figures(timings: list[measure.Timing]) -> Record:
+def _statistics(timings: list[measure.Timing]) -> Record:
     seconds = [timing.seconds for timing in timings]
-    figures = {
+    fields = {
         "seconds": statistics.median(seconds),
         "seconds_20_80": np.percentile(seconds, [20, 80]).tolist(),
         "calls": len(seconds),
     }
     if on_host := [t.host_seconds for t in timings if t.host_seconds is not None]:
-        figures["host_seconds"] = statistics.median(on_host)
-    return figures
+        fields["host_seconds"] = statistics.median(on_host)
+    return fields
 
 
 def _measure(case: Case, device: torch.device, seconds: float) -> tuple[Record, int | None]:
     """Each contender's row, and the bytes that the job moves."""
-    torch.compiler.reset()  # Or the cases together would reach the limit on recompiling.
+    torch.compiler.reset()  # Otherwise the cases together would reach the recompile limit.
     workload = case.workload(device)
     rows, agreeing = _check(workload, device, peer_memory=not case.drawn)
     if case.drawn and agreeing:
         limit = max(_SLOW_SECONDS, _SLOW_FACTOR * min(agreeing.values()))
         agreeing = {name: took for name, took in agreeing.items() if took <= limit}
     calls = {OURS: workload.ours} | {name: workload.peers[name] for name in agreeing}
-    seconds *= _MODEL_PATIENCE if case.is_model else 1
+    seconds *= _MODEL_TIME_FACTOR if case.is_model else 1
     latency = case.is_small or case.drawn is not None
     for name, timings in measure.times(calls, device, seconds, latency=latency).items():
-        rows[name] |= _figures(timings)
+        rows[name] |= _statistics(timings)
         if name != OURS:
             rows[name]["ratio"] = rows[name]["seconds"] / rows[OURS]["seconds"]
     return rows, None if case.is_small else workload.bytes_moved
@@ -113,12 +113,12 @@ def add(run: Record, case: Case, seconds: float) -> None:
     """Runs a case. Only the peers that agree with pyops are timed."""
     device = torch.device(run["device"])
     with measure.threads(1 if case.drawn and case.drawn.one_thread else None):
-        rows, moved = _measure(case, device, seconds)
+        rows, bytes_moved = _measure(case, device, seconds)
     record = {
         "name": case.name,
         "title": case.title,
         "contenders": rows,
-        "floor_seconds": moved and moved / run["bytes_per_second"],
+        "floor_seconds": bytes_moved and bytes_moved / run["bytes_per_second"],
         "is_model": case.is_model,
         "drawn": case.drawn and dataclasses.asdict(case.drawn),
     }

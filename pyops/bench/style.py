@@ -21,7 +21,7 @@ from pyops.bench.case import (
 
 Function = Callable[..., Any]
 
-#: Each gives the values of a tensor under other strides.
+#: Each returns a tensor with the same values in that memory layout.
 LAYOUTS: dict[str, Callable[[Tensor], Tensor]] = {
     "contiguous": Tensor.contiguous,
     "channels_last": lambda t: t.movedim(1, -1).contiguous().movedim(-1, 1),
@@ -44,7 +44,7 @@ class Style:
         return self.dtype.itemsize == 2
 
     def place(self, values: Tensor, device: torch.device) -> Tensor:
-        """The argument whose type and layout are the style's, and that may have a gradient."""
+        """`values` in this style's dtype and layout, with requires_grad if backward is timed."""
         placed = LAYOUTS[self.layout](values.to(device, self.dtype))
         return placed.requires_grad_(self.passes != "forward")
 
@@ -52,10 +52,11 @@ class Style:
         return max(usual, 3e-2) if self.is_16_bit else usual
 
     def either(self, function: Function, module: Function) -> Function:
+        """Chooses the form of an op that this style's interface calls."""
         return module if self.interface == "module" else function
 
     def calls(self, functions: Mapping[str, Function], *args: Any) -> dict[str, Call]:
-        """Each of `functions`, which include OURS, on `args`.
+        """Binds each of `functions` to `args`. One of them must be named OURS.
 
         COMPILED is always compiled, and the others are if that is the style's interface.
         """
@@ -66,7 +67,7 @@ class Style:
         return self._with_passes(calls, *args)
 
     def _with_passes(self, calls: Mapping[str, Call], *args: Any) -> dict[str, Call]:
-        """Adds the gradient of the tensors in `args` that `place` made, if it is wanted."""
+        """Adds the backward pass, if the style has one, for the `args` that require a gradient."""
         if self.passes == "forward":
             return dict(calls)
         inputs = [leaf for leaf in leaves(args) if getattr(leaf, "requires_grad", False)]
@@ -79,7 +80,7 @@ class Style:
         return {name: wrap(call, inputs, upstream) for name, call in calls.items()}
 
     def widened(self, peer: Function, *, narrow_result: bool = True) -> Function:
-        """For a peer that refuses 16-bit tensors or sums them wrongly: what autocast would do."""
+        """Runs a peer in float32, as autocast would, if it refuses 16 bits or sums them wrongly."""
         if not self.is_16_bit:
             return peer
 
@@ -90,7 +91,7 @@ class Style:
         return in_float32
 
     def uncompiled(self, peer: Function) -> Function:
-        """For a peer that loops over its data or leaves torch, and so runs as it is in a graph."""
+        """Keeps torch.compile out of a peer that loops over its data or calls another library."""
         return torch.compiler.disable(peer) if self.interface == "compiled" else peer
 
     def torch_peers(self, plain: Function) -> dict[str, Function]:

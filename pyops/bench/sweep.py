@@ -6,7 +6,7 @@ from typing import Any
 
 from pyops.bench.case import OURS
 
-#: Where the fastest peer is quicker than this, dispatch dominates, and a ratio says little.
+#: Where the fastest peer is quicker than this, call overhead dominates, and a ratio says little.
 SMALL_SECONDS = 200e-6
 SUMMARY_COLUMNS = "Op", "Cases", "Lowest", "Geometric mean", "Highest"
 
@@ -53,12 +53,12 @@ def outcomes(run: dict[str, Any]) -> list[Outcome]:
 
 
 def ratios_by_op(run: dict[str, Any]) -> dict[str, list[float]]:
-    """The ratios that count, lowest first, for each op that has any."""
+    """Each op's ratios, lowest first, without the cases that call overhead dominates."""
     ratios: dict[str, list[float]] = {case["drawn"]["op"]: [] for case in run["cases"]}
     for outcome in outcomes(run):
         if not outcome.is_small:
             ratios[outcome.op].append(outcome.ratio)
-    return {op: own for op, own in ratios.items() if own}
+    return {op: values for op, values in ratios.items() if values}
 
 
 def summary(run: dict[str, Any]) -> list[tuple[str, int, float, float, float]]:

@@ -33,8 +33,8 @@ def ratio_text(value: float) -> str:
 
 
 def _table(*columns: str, **options: Any) -> Table:
-    look: dict[str, Any] = {"show_edge": False, "pad_edge": False, "title_justify": "left"}
-    return Table(*columns, box=box.SIMPLE_HEAD, **look, **options)
+    appearance: dict[str, Any] = {"show_edge": False, "pad_edge": False, "title_justify": "left"}
+    return Table(*columns, box=box.SIMPLE_HEAD, **appearance, **options)
 
 
 def _case(case: dict[str, Any], header: bool, on_gpu: bool) -> list[RenderableType]:
@@ -81,32 +81,34 @@ def _cases(run: dict[str, Any]) -> list[RenderableType]:
 
 def _outcomes(title: str, outcomes: list[sweep.Outcome]) -> list[RenderableType]:
     table = _table("ratio", "pyops", "peer", "case", title=title)
-    for o in outcomes[:_WORST_SHOWN]:
-        case = Text.assemble((o.name, "bold"), f" against {o.peer}: {o.title}")
-        cells = ratio_text(o.ratio), time_text(o.ours), time_text(o.theirs), case
-        table.add_row(*cells, style="red" if o.ratio < 1 else "")
+    for outcome in outcomes[:_WORST_SHOWN]:
+        case = Text.assemble((outcome.name, "bold"), f" against {outcome.peer}: {outcome.title}")
+        cells = ratio_text(outcome.ratio), time_text(outcome.ours), time_text(outcome.theirs), case
+        table.add_row(*cells, style="red" if outcome.ratio < 1 else "")
     return ["", table] if outcomes else []
 
 
 def _sweep(run: dict[str, Any]) -> list[RenderableType]:
     outcomes = sweep.outcomes(run)
-    large = [o for o in outcomes if not o.is_small]
-    small = [o for o in outcomes if o.is_small]
+    large = [outcome for outcome in outcomes if not outcome.is_small]
+    small = [outcome for outcome in outcomes if outcome.is_small]
     ops = _table(*sweep.SUMMARY_COLUMNS)
     for op, count, *ratios in sweep.summary(run):
         ops.add_row(op, str(count), *map(ratio_text, ratios))
     seeds = ", ".join(map(str, run["seeds"]))
     small_rule = f"where the peer takes under {time_text(sweep.SMALL_SECONDS)}"
+    faster_large = sum(outcome.ratio > 1 for outcome in large)
+    faster_small = sum(outcome.ratio > 1 for outcome in small)
     return [
         Text(f"Seeds {seeds}. A ratio is the fastest agreeing peer's time over pyops'."),
         *_outcomes("The worst", large),
-        *_outcomes(f"Slower, {small_rule}", [o for o in small if o.ratio < 1]),
+        *_outcomes(f"Slower, {small_rule}", [outcome for outcome in small if outcome.ratio < 1]),
         "",
         ops,
         *[note for case in run["cases"] for note in _notes(case, f"{case['name']}: ")],
         "",
-        Text(f"Pyops is faster in {sum(o.ratio > 1 for o in large)} of these {len(large)} cases,"),
-        Text(f"and in {sum(o.ratio > 1 for o in small)} of {len(small)} more {small_rule}."),
+        Text(f"Pyops is faster in {faster_large} of these {len(large)} cases,"),
+        Text(f"and in {faster_small} of {len(small)} more {small_rule}."),
     ]
 
 

@@ -1,4 +1,4 @@
-"""Working out a pyramid's scales from its sizes and its images'."""
+"""Infers the scales of a feature pyramid from the sizes of its maps and images."""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -29,20 +29,22 @@ def _round_up(size: int, multiple: int) -> int:
 
 
 def _possible_strides(image: int, cells: int) -> list[float]:
-    """The powers of two at which `cells` span `image` pixels and a padding that is in use."""
+    """The power-of-two strides at which `image` pixels, padded in a usual way, give `cells`."""
     nearest = _nearest_stride(image, cells)
     strides = [nearest * 2**doublings for doublings in range(6)]
     padded = _round_up(image, _USUAL_PADDING)
     # A network rounds a map's size either up or down.
-    found = [stride for stride in strides if (cells - 1) * stride < padded]
-    found = [stride for stride in found if (cells + 1) * stride > image]
-    if any(cells * stride >= image for stride in found):
-        return found
-    wider = [_round_up(image, multiple) for multiple in _WIDER_PADDINGS]
-    found += [stride for stride in strides if any(cells * stride == size for size in wider)]
-    if not found and cells * nearest < image < (cells + _MAX_LOST_CELLS) * nearest:
+    candidates = [stride for stride in strides if (cells - 1) * stride < padded]
+    candidates = [stride for stride in candidates if (cells + 1) * stride > image]
+    if any(cells * stride >= image for stride in candidates):
+        return candidates
+    padded_sizes = [_round_up(image, multiple) for multiple in _WIDER_PADDINGS]
+    candidates += [
+        stride for stride in strides if any(cells * stride == size for size in padded_sizes)
+    ]
+    if not candidates and cells * nearest < image < (cells + _MAX_LOST_CELLS) * nearest:
         return [nearest]
-    return found
+    return candidates
 
 
 def _first_stride(

@@ -1,6 +1,6 @@
 """Each op in plain torch, sharing no code with the kernels: test oracles and benchmark peers.
 
-They compute in the type of their first argument, and expect right arguments and finite boxes.
+They compute in the type of their first argument, and expect valid arguments and finite boxes.
 """
 
 from pyops.reference.deformable_attention import deformable_attention

@@ -6,5 +6,5 @@ from torch import Tensor
 def mask_iou(a: Tensor, b: Tensor) -> Tensor:
     """Exact for masks of up to 2^24 pixels."""
     first, second = a.flatten(1).bool().float(), b.flatten(1).bool().float()
-    both = first @ second.T
-    return both / (first.sum(1)[:, None] + second.sum(1) - both).clamp(min=1)
+    intersection = first @ second.T
+    return intersection / (first.sum(1)[:, None] + second.sum(1) - intersection).clamp(min=1)

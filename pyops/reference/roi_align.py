@@ -52,7 +52,7 @@ def roi_align(
         if min(grid) > 0:
             groups.setdefault((int(image), *grid), []).append(k)
 
-    # The empty sum ties the result to the input even if no box reads it.
+    # The empty sum keeps the result in the input's autograd graph even if no box reads it.
     output = input.new_zeros(len(boxes), input.shape[1], *output_size) + input[:0].sum()
     images = input.unbind()
     for (image, grid_y, grid_x), rows in groups.items():

@@ -27,13 +27,15 @@ def cross_entropy(
         label_smoothing=label_smoothing,
     )
     counted = target != ignore_index
-    shares = counted.to(input.dtype) if weight is None else weight[target * counted] * counted
+    weights = counted.to(input.dtype) if weight is None else weight[target * counted] * counted
     if pixel_weight is not None:
-        losses, shares = losses * pixel_weight, shares * pixel_weight
+        losses, weights = losses * pixel_weight, weights * pixel_weight
     if reduction == "none":
         return losses
-    total = shares.sum() if reduction == "mean" else 1 if reduction == "sum" else target.numel()
-    return losses.sum() / total if total else losses.sum() * 0
+    if reduction == "sum":
+        return losses.sum()
+    denominator = weights.sum() if reduction == "mean" else target.numel()
+    return losses.sum() / denominator if denominator else losses.sum() * 0
 
 
 def upsample(input: Tensor, size: tuple[int, ...], align_corners: bool = False) -> Tensor:

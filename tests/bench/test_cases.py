@@ -53,7 +53,7 @@ SMALL = {
     "argmax": lambda device: confusion_matrix.argmax(device, shape=LOGITS),
     "decoding": lambda device: heatmaps.decoding(device, bare_peer=True, shape=POSE),
     "expectation": lambda device: heatmaps.expectation(device, shape=POSE),
-    "keypoints": lambda device: heatmaps.keypoints(device, shape=(4, *POSE[1:]), most=60),
+    "keypoints": lambda device: heatmaps.keypoints(device, shape=(4, *POSE[1:]), max_side=60),
     "peaks": lambda device: heatmaps.peaks(device, shape=POSE),
     "roi_align": lambda device: roi_align.one_level(device, **MAP),
     "roi_align_backward": lambda device: roi_align.one_level(

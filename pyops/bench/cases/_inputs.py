@@ -13,7 +13,7 @@ Shape = tuple[int, int, int, int]
 IGNORED = 255
 #: A batch of Cityscapes at half size.
 STREET = (4, 19, 512, 1024)
-#: Proposals gather round this many objects.
+#: The number of objects that clustered boxes are centred on.
 _CLUSTERS = 12
 
 
@@ -21,18 +21,20 @@ def boxes(
     count: int,
     height: int,
     width: int,
-    least: float = 16,
-    most: float = 600,
+    min_side: float = 16,
+    max_side: float = 600,
     *,
     clustered: bool = False,
 ) -> Tensor:
-    """[count, 4] boxes inside an image, each side uniform between `least` and `most` pixels."""
+    """[count, 4] boxes inside an image, each side uniform from `min_side` to `max_side` pixels."""
     image = torch.tensor([width, height])
     if clustered:
-        objects = boxes(_CLUSTERS, height, width, least, most)[torch.randint(_CLUSTERS, (count,))]
+        objects = boxes(_CLUSTERS, height, width, min_side, max_side)[
+            torch.randint(_CLUSTERS, (count,))
+        ]
         jitter = (torch.rand(count, 4) - 0.5) * 0.4 * (objects[:, 2:] - objects[:, :2]).repeat(1, 2)
         return (objects + jitter).clamp(min=0).minimum(image.repeat(2))
-    sides = torch.minimum(least + torch.rand(count, 2) * (most - least), image)
+    sides = torch.minimum(min_side + torch.rand(count, 2) * (max_side - min_side), image)
     corner = torch.rand(count, 2) * (image - sides)
     return torch.cat([corner, corner + sides], dim=1)
 
@@ -47,15 +49,15 @@ def indexed_boxes(count: int, images: int, size: tuple[int, int], clustered: boo
     return torch.cat([indices, scaled_boxes(count, size, clustered)], dim=1)
 
 
-def round_objects(count: int, size: tuple[int, int], objects: int, side: float) -> Tensor:
+def boxes_around_objects(count: int, size: tuple[int, int], objects: int, side: float) -> Tensor:
     """Proposals for a few objects of about `side` pixels, as a detector's heads get them."""
-    found = boxes(objects, *size, 0.8 * side, 1.2 * side)[torch.randint(objects, (count,))]
+    sources = boxes(objects, *size, 0.8 * side, 1.2 * side)[torch.randint(objects, (count,))]
     jitter = (torch.rand(count, 4) - 0.5) * 0.3 * side
-    return (found + jitter).clamp(min=0).minimum(torch.tensor(size[::-1]).repeat(2))
+    return (sources + jitter).clamp(min=0).minimum(torch.tensor(size[::-1]).repeat(2))
 
 
 def beside(coordinates: Tensor, features: Tensor) -> Tensor:
-    """On the features' device, and of the type that peers want."""
+    """Moves coordinates to the features' device, as float32, or float64 if the features are."""
     return coordinates.to(features.device, sum_dtype(features))
 
 
@@ -67,23 +69,23 @@ def ignore_index(classes: int) -> int:
     return IGNORED if classes <= IGNORED else -100
 
 
-def labels(shape: Shape, ignored: float = 0.05, maps: Sequence[Tensor] = ()) -> Tensor:
-    """int64 labels for logits of `shape`, of which a share is ignored.
+def labels(shape: Shape, ignored_fraction: float = 0.05, maps: Sequence[Tensor] = ()) -> Tensor:
+    """int64 labels for logits of `shape`, with a fraction set to the ignore index.
 
-    They are uniform noise, or else some of `maps`, resized and with their classes wrapped round.
+    They are uniform noise, or a random choice of `maps`, resized and modulo the number of classes.
     """
     if maps:
         chosen = [maps[i][None, None].float() for i in torch.randint(len(maps), (shape[0],))]
         classes = torch.cat([F.interpolate(m, shape[2:])[0] for m in chosen]).long() % shape[1]
     else:
         classes = torch.randint(shape[1], (shape[0], *shape[2:]))
-    # Real maps ignore whole regions, and noise single pixels.
-    chance = (
+    # With `maps`, whole regions are ignored, as in real data. Otherwise single pixels are.
+    noise = (
         F.interpolate(torch.rand(shape[0], 1, 16, 16), shape[2:])[:, 0]
         if maps
         else torch.rand(classes.shape)
     )
-    return classes.masked_fill(chance < ignored, ignore_index(shape[1]))
+    return classes.masked_fill(noise < ignored_fraction, ignore_index(shape[1]))
 
 
 def scenes() -> list[Tensor]:

@@ -20,7 +20,7 @@ def _onnx_runtime(model: bytes, feed: Feed) -> Call:
 
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
-    # Or its idle threads would spin through the next contender's turn.
+    # Otherwise its idle threads would keep spinning while the next contender is timed.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
     return lambda: session.run(None, feed)[0]
@@ -45,10 +45,10 @@ _RUNTIMES = {"ONNX Runtime": ("onnxruntime", _onnx_runtime), "OpenVINO": ("openv
 
 
 def can_run(device: torch.device, style: Style) -> bool:
-    """They are given float32 arrays in host memory, outside any graph, and have no gradients."""
-    fits = style.dtype == torch.float32 and style.passes == "forward"
+    """Whether the runtimes can be peers: only for an eager float32 forward pass on the CPU."""
+    is_supported = style.dtype == torch.float32 and style.passes == "forward"
     eager = style.interface != "compiled" and device.type == "cpu"
-    return fits and eager and find_spec("onnx") is not None
+    return is_supported and eager and find_spec("onnx") is not None
 
 
 def _model(operator: str, feed: Feed, constants: Feed, attributes: dict[str, Any]) -> bytes:
@@ -71,7 +71,7 @@ def _model(operator: str, feed: Feed, constants: Feed, attributes: dict[str, Any
 
 
 def _loaded_on_first_use(load: Callable[[], Call], finish: Callable[[Any], Any]) -> Lazy:
-    """A runtime that refuses the model is then reported like any other peer that cannot run."""
+    """Defers loading, so that a runtime that refuses the model is reported like any failed peer."""
     loaded: list[Call] = []
 
     def call() -> Any:
@@ -91,8 +91,8 @@ def peers(
 ) -> dict[str, Call]:
     """A call for each installed runtime. `finish` turns its output into the form of pyops'."""
     feed = {f"input{i}": tensor.numpy() for i, tensor in enumerate(tensors)}
-    fixed = {f"constant{i}": tensor.numpy() for i, tensor in enumerate(constants)}
-    model = _model(operator, feed, fixed, attributes)
+    initializers = {f"constant{i}": tensor.numpy() for i, tensor in enumerate(constants)}
+    model = _model(operator, feed, initializers, attributes)
     return {
         name: _loaded_on_first_use(partial(load, model, feed), finish)
         for name, (module, load) in _RUNTIMES.items()

@@ -25,7 +25,9 @@ def step(model: nn.Module, loss: Callable[[Any], Tensor]) -> Call:
 
 def same_step(ours: Any, theirs: Any) -> Agreement:
     loss = float((ours[0] / theirs[0] - 1).abs())
-    first, second = [torch.cat([grad.flatten() for grad in own[1]]) for own in (ours, theirs)]
-    gradient = float((first - second).norm() / second.norm())
+    our_grads, their_grads = [
+        torch.cat([grad.flatten() for grad in grads]) for _, grads in (ours, theirs)
+    ]
+    gradient = float((our_grads - their_grads).norm() / their_grads.norm())
     detail = f"the loss differs by {loss:.0e} of itself, and the gradient by {gradient:.0e}"
     return Agreement(loss < 1e-3 and gradient < 1e-2, detail)

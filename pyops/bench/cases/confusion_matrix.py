@@ -16,17 +16,19 @@ from pyops.bench.case import OURS, Agreement, Case, Workload, within
 from pyops.bench.cases import _inputs
 from pyops.bench.style import LAYOUTS, USUAL, Function, Style
 
-_METRICS = "torchmetrics"
+_TORCHMETRICS = "torchmetrics"
 
 
-def _moved_share(style: Style) -> float:
-    """A resized logit that rounds the other way changes a pixel's class."""
+def _resize_tolerance(style: Style) -> float:
+    """The fraction of pixels that may change class because a resized logit rounds differently."""
     return style.tolerance(1e-5)
 
 
-def _same_counts(share: float, ours: Tensor, theirs: Tensor) -> Agreement:
-    moved = int((ours - theirs).abs().sum()) // 2
-    return Agreement(moved <= share * int(ours.sum()), f"{moved} pixels are counted elsewhere")
+def _same_counts(tolerance: float, ours: Tensor, theirs: Tensor) -> Agreement:
+    differing = int((ours - theirs).abs().sum()) // 2
+    return Agreement(
+        differing <= tolerance * int(ours.sum()), f"{differing} pixels are counted elsewhere"
+    )
 
 
 def _labels_of(logits: Tensor) -> Tensor:
@@ -59,7 +61,7 @@ def _with_cupy(
 
 
 def _updating(metric: Any, state: str) -> Function:
-    """A metric's `update` from nothing, as a function that returns its matrix."""
+    """A function that clears a metric's state, updates it with one batch, and returns the state."""
 
     def update(prediction: Tensor, target: Tensor) -> Tensor:
         getattr(metric, state).zero_()
@@ -81,7 +83,7 @@ def counting(
 ) -> Workload:
     """From logits at 1 / `stride` of the target's size, or from labels."""
     classes = shape[1]
-    target = _inputs.labels(shape, 0.05 * ignores, maps).to(device, label_type)
+    target = _inputs.labels(shape, 0.05 if ignores else 0, maps).to(device, label_type)
     ignore_index = _inputs.ignore_index(classes) if ignores else None
     if stride is None:
         prediction = _inputs.labels(shape, 0, maps).to(device, label_type)
@@ -97,11 +99,11 @@ def counting(
         return count(_labels_of(logits), target)
 
     ours = _updating(pyops.metrics.MeanIoU(**options).to(device), "counts")
-    # Its quickest setting. Pyops checks every label all the same.
-    options_of_theirs = {**options, "validate_args": False}
+    # Torchmetrics is quickest without validation. Pyops still checks every label.
+    peer_options = {**options, "validate_args": False}
     theirs = style.either(
-        partial(multiclass_confusion_matrix, **options_of_theirs),
-        _updating(MulticlassConfusionMatrix(**options_of_theirs).to(device), "confmat"),
+        partial(multiclass_confusion_matrix, **peer_options),
+        _updating(MulticlassConfusionMatrix(**peer_options).to(device), "confmat"),
     )
     plain = partial(_with_bincount, classes=classes, ignore_index=ignore_index)
     total = torch.zeros(classes, classes, dtype=torch.int64, device=device)
@@ -113,14 +115,14 @@ def counting(
     functions: dict[str, Function] = {
         OURS: style.either(
             partial(pyops.confusion_matrix, **options),
-            lambda *given: ours(*given)[:-1].view(classes, classes),
+            lambda *arguments: ours(*arguments)[:-1].view(classes, classes),
         ),
-        _METRICS: style.uncompiled(partial(with_argmax, theirs)),
+        _TORCHMETRICS: style.uncompiled(partial(with_argmax, theirs)),
         **style.torch_peers(partial(with_argmax, style.either(plain, accumulate))),
     }
     if device.type == "cuda" and stride in (None, 1) and style == USUAL and find_spec("cupy"):
         functions["CuPy"] = partial(_with_cupy, classes=classes, ignore_index=ignore_index)
-    compare = partial(_same_counts, 0 if stride in (None, 1) else _moved_share(style))
+    compare = partial(_same_counts, 0 if stride in (None, 1) else _resize_tolerance(style))
     calls = style.calls(functions, prediction, target)
     return Workload.of(calls, prediction.nbytes + target.nbytes, compare)
 
@@ -137,8 +139,10 @@ def argmax(
         OURS: partial(pyops.upsample_argmax, size=size),
         **style.torch_peers(lambda logits: _labels_of(reference.upsample(logits, size))),
     }
-    moved = logits.nbytes + shape[0] * size[0] * size[1] * 8
-    return Workload.of(style.calls(functions, logits), moved, within(_moved_share(style)))
+    bytes_moved = logits.nbytes + shape[0] * size[0] * size[1] * 8
+    return Workload.of(
+        style.calls(functions, logits), bytes_moved, within(_resize_tolerance(style))
+    )
 
 
 CASES = (

@@ -17,9 +17,11 @@ from pyops.bench.style import TRAINING, Function, Style
 
 
 def _in_16_bits(logits: Tensor, target: Tensor, weight: Tensor | None, **options: Any) -> Tensor:
-    """Only the sums in float32: quicker than autocast's copy, and less exact."""
-    narrow = None if weight is None else weight.to(logits.dtype)
-    losses = F.cross_entropy(logits, target, narrow, **{**options, "reduction": "none"}).float()
+    """Torch's loss in 16 bits, reduced in float32. It is quicker than autocast, and less exact."""
+    weight_16_bit = None if weight is None else weight.to(logits.dtype)
+    losses = F.cross_entropy(
+        logits, target, weight_16_bit, **{**options, "reduction": "none"}
+    ).float()
     if options["reduction"] == "none":
         return losses
     counted = target != options["ignore_index"]
@@ -38,7 +40,7 @@ def loss(
     label_type: torch.dtype = torch.int64,
     maps: Sequence[Tensor] = (),
 ) -> Workload:
-    """From logits at 1 / `stride` of the target's size. Images of one pixel become rows."""
+    """From logits at 1 / `stride` of the target's size. 1 x 1 images become [N, C] rows."""
     logits = style.place(_inputs.logits(shape, stride), device)
     target = _inputs.labels(shape, maps=maps).to(device, label_type)
     if shape[2:] == (1, 1):
@@ -63,17 +65,18 @@ def loss(
         OURS: style.either(partial(function, **options), module(**options)),
         **style.torch_peers(style.widened(peer(theirs), narrow_result=False)),
     }
-    # Its gradient underflows in float16, and its resize's sums lose too much.
+    # The 16-bit peer's backward pass is too inexact in float16, where the gradient underflows, and
+    # through a resize, whose sums lose precision.
     if style.is_16_bit and (
         style.passes == "forward" or (style.dtype, stride) == (torch.bfloat16, 1)
     ):
         functions["16-bit torch"] = style.uncompiled(peer(partial(_in_16_bits, **options)))
     calls = style.calls(functions, logits, target)
-    moved = logits.nbytes + target.nbytes
+    bytes_moved = logits.nbytes + target.nbytes
     if logits.requires_grad:
-        # A CPU writes the gradient as it finds the loss. A GPU reads both inputs again for it.
-        moved += logits.nbytes + (moved if device.type == "cuda" else 0)
-    return Workload.of(calls, moved, within(5e-2 if style.is_16_bit else 1e-3))
+        # The CPU writes the gradient during forward. A GPU reads both inputs again in backward.
+        bytes_moved += logits.nbytes + (bytes_moved if device.type == "cuda" else 0)
+    return Workload.of(calls, bytes_moved, within(5e-2 if style.is_16_bit else 1e-3))
 
 
 def _case(

@@ -23,7 +23,7 @@ _LONGEST_SIDE = 2048
 Detections = dict[str, Tensor]
 
 # Rounding can carry a detection over NMS's threshold, or a box's edge over a whole pixel.
-_SHARE_THAT_MUST_AGREE = 0.95
+_MIN_AGREEING_FRACTION = 0.95
 _BOX_TOLERANCE, _SCORE_TOLERANCE, _MASK_TOLERANCE = 0.1, 1e-3, 1e-2
 
 
@@ -32,20 +32,20 @@ def load_heads(model: nn.Module, photo: Tensor) -> None:
     """Scales random weights so that scores and masks spread, as a trained model's do."""
 
     def standardise(layer: nn.Module, inputs: tuple[Tensor], output: Tensor) -> Tensor:
-        factor = spreads[layer] / output.std()
+        factor = target_std[layer] / output.std()
         for parameter in layer.parameters():
             parameter.mul_(factor)
         return output * factor
 
     layers = dict(model.named_modules())
-    wanted = {
+    std_by_name = {
         "rpn.head.cls_logits": 2.0,
         "roi_heads.box_predictor.cls_score": 2.0,
         "roi_heads.box_predictor.bbox_pred": 0.5,
         "roi_heads.mask_predictor.mask_fcn_logits": 3.0,
     }
-    spreads = {layers[name]: spread for name, spread in wanted.items() if name in layers}
-    hooks = [layer.register_forward_hook(standardise) for layer in spreads]
+    target_std = {layers[name]: std for name, std in std_by_name.items() if name in layers}
+    hooks = [layer.register_forward_hook(standardise) for layer in target_std]
     model.eval()
     for layer in layers.values():
         if isinstance(layer, nn.BatchNorm2d):
@@ -88,8 +88,9 @@ def compare(ours: Detections, theirs: Detections) -> Agreement:
     detail = f"{int(same.sum())} of {total} detections agree"
     if same.any():
         detail += f", within {boxes[same].max():.0e} px, {scores[same].max():.0e} in score"
-        detail += f" and {masks[same].max():.0e} in mask probability" * ("masks" in theirs)
-    return Agreement(int(same.sum()) >= _SHARE_THAT_MUST_AGREE * total, detail)
+        if "masks" in theirs:
+            detail += f" and {masks[same].max():.0e} in mask probability"
+    return Agreement(int(same.sum()) >= _MIN_AGREEING_FRACTION * total, detail)
 
 
 def _inference(
@@ -106,7 +107,7 @@ def _inference(
 
 
 def _sort_proposals(rpn: nn.Module, inputs: Any, output: Any) -> Any:
-    """Torchvision lists equal scores in no set order, and the heads sample boxes by their place."""
+    """Fixes the proposals' order. Torchvision breaks ties freely, and the heads sample by index."""
     proposals, losses = output
     return [boxes.unique(dim=0) for boxes in proposals], losses
 
@@ -139,7 +140,7 @@ def cases(image: Path | None = None, weights: Path | None = None) -> list[Case]:
     photo = read_photo(image or Path(skimage.data.data_dir, "astronaut.png"), _LONGEST_SIDE)
     trained = trained_model(weights) if weights else None
     job = f"FPN inference on a {photo.shape[1]}x{photo.shape[2]} photo"
-    light = detection.fasterrcnn_mobilenet_v3_large_fpn
+    mobilenet = detection.fasterrcnn_mobilenet_v3_large_fpn
     return [
         Case(
             "mask_rcnn",
@@ -159,7 +160,7 @@ def cases(image: Path | None = None, weights: Path | None = None) -> list[Case]:
         Case(
             "faster_rcnn",
             f"MobileNetV3 {job}, seeded weights",
-            partial(_inference, build=light, photo=photo, trained=None),
+            partial(_inference, build=mobilenet, photo=photo, trained=None),
             is_model=True,
             is_default=False,
         ),
@@ -167,7 +168,7 @@ def cases(image: Path | None = None, weights: Path | None = None) -> list[Case]:
             "faster_rcnn/no_threshold",
             "the same with box_score_thresh=0, so that 90,000 boxes reach NMS",
             partial(
-                _inference, build=partial(light, box_score_thresh=0), photo=photo, trained=None
+                _inference, build=partial(mobilenet, box_score_thresh=0), photo=photo, trained=None
             ),
             is_model=True,
             is_default=False,

@@ -18,7 +18,7 @@ _SIZE, _OBJECTS, _CATEGORIES = (480, 640), 7, 80
 
 
 def _detections(count: int) -> dict[str, Tensor]:
-    """Noisy copies of some objects, which are the first few."""
+    """`count` detections that are noisy copies of a few true objects."""
     source = torch.arange(count) % _OBJECTS
     boxes = _inputs.scaled_boxes(_OBJECTS, _SIZE)[source]
     noise = torch.randn(count, 4).clamp(-3, 3) * 0.1 * (boxes[:, 2:] - boxes[:, :2]).repeat(1, 2)
@@ -53,10 +53,10 @@ def scoring(device: torch.device, images: int = 128, count: int = 100) -> Worklo
             "area": float(area(mask)),
             "iscrowd": 0,
         }
-        for n, own in enumerate(outputs)
+        for n, output in enumerate(outputs)
         for label, mask in zip(
-            own["labels"][:_OBJECTS].tolist(),
-            _encoded(own["masks"][:_OBJECTS], own["objects"]),
+            output["labels"][:_OBJECTS].tolist(),
+            _encoded(output["masks"][:_OBJECTS], output["objects"]),
             strict=True,
         )
     ]
@@ -64,13 +64,15 @@ def scoring(device: torch.device, images: int = 128, count: int = 100) -> Worklo
         "images": [
             {"id": n, "file_name": "", "height": _SIZE[0], "width": _SIZE[1]} for n in range(images)
         ],
-        "annotations": [own | {"id": i} for i, own in enumerate(objects, 1)],
+        "annotations": [annotation | {"id": i} for i, annotation in enumerate(objects, 1)],
         "categories": [{"id": key, "name": str(key)} for key in range(_CATEGORIES)],
     }
 
     def records(encode: Any) -> list[dict[str, Any]]:
-        found = [own | {"masks": encode(own["masks"], own["boxes"])} for own in outputs]
-        return pyops.to_coco(found, range(images))
+        detections = [
+            output | {"masks": encode(output["masks"], output["boxes"])} for output in outputs
+        ]
+        return pyops.to_coco(detections, range(images))
 
     def ours() -> Tensor:
         comparison = Comparison(CocoFile.of(content, Path()), records(_encoded), "segm")
@@ -85,10 +87,10 @@ def scoring(device: torch.device, images: int = 128, count: int = 100) -> Worklo
     paste = paste_masks.windowed(USUAL, _SIZE, 0.5, "torchvision")
 
     def theirs(library: str, read_truth: Any, evaluator: Any) -> Tensor:
-        found = records(lambda *given: rle.encode(library, paste(*given)))
+        detections = records(lambda *arguments: rle.encode(library, paste(*arguments)))
         with contextlib.redirect_stdout(io.StringIO()):
             truth = read_truth(content)
-            evaluation = evaluator(truth, truth.loadRes(found), "segm")
+            evaluation = evaluator(truth, truth.loadRes(detections), "segm")
             evaluation.evaluate()
             evaluation.accumulate()
             evaluation.summarize()

@@ -15,7 +15,7 @@ from pyops.bench.cases import _inputs
 from pyops.bench.style import TRAINING, USUAL, Function, Style
 
 _POSE = (256, 17, 64, 48)
-_BARE, _VITPOSE = "bare torch.max", "transformers"
+_BARE_MAX, _VITPOSE = "bare torch.max", "transformers"
 
 
 def _gaussians(shape: _inputs.Shape) -> Tensor:
@@ -45,7 +45,7 @@ def decoding(
         **style.torch_peers(reference.decode_heatmaps if refined else reference.largest_pixels),
     }
     if bare_peer:
-        functions[_BARE] = lambda maps: torch.max(maps.flatten(2), dim=2).values
+        functions[_BARE_MAX] = lambda maps: torch.max(maps.flatten(2), dim=2).values
     return Workload.of(style.calls(functions, maps), maps.nbytes, _same_peaks)
 
 
@@ -72,8 +72,8 @@ def expectation(
     maps = style.place(_gaussians(shape).mul_(10), device)
     plain = style.widened(reference.soft_argmax, narrow_result=False)
     calls = style.calls({OURS: pyops.soft_argmax, **style.torch_peers(plain)}, maps)
-    moved = maps.nbytes * (3 if maps.requires_grad else 1)
-    return Workload.of(calls, moved, within(style.tolerance(1e-4)))
+    bytes_moved = maps.nbytes * (3 if maps.requires_grad else 1)
+    return Workload.of(calls, bytes_moved, within(style.tolerance(1e-4)))
 
 
 def _same_keypoints(ours: tuple[Tensor, Tensor], theirs: tuple[Tensor, Tensor]) -> Agreement:
@@ -89,21 +89,28 @@ def keypoints(
     style: Style = USUAL,
     *,
     shape: _inputs.Shape = (20, 17, 56, 56),
-    most: float = 600,
+    max_side: float = 600,
 ) -> Workload:
     maps = style.place(_gaussians(shape).mul_(10), device)
-    rois = _inputs.beside(_inputs.boxes(shape[0], 800, 1333, most=most), maps)
+    rois = _inputs.beside(_inputs.boxes(shape[0], 800, 1333, max_side=max_side), maps)
     theirs = style.uncompiled(style.widened(roi_heads.heatmaps_to_keypoints, narrow_result=False))
     calls = style.calls({OURS: pyops.heatmaps_to_keypoints, "torchvision": theirs}, maps, rois)
     return Workload.of(calls, None, _same_keypoints)
 
 
 def _same_ranking(ours: tuple[Tensor, ...], theirs: tuple[Tensor, ...]) -> Agreement:
-    """Torch ranks equal scores in any order, and the last may have equals that are left out."""
-    below = torch.cat([ours[1][:, 1:], ours[1][:, -1:]], dim=1) < ours[1]
-    alone = below & torch.cat([torch.ones_like(below[:, :1]), below[:, :-1]], dim=1)
-    mine, other = [(xy * alone[..., None], s, c * alone) for xy, s, c in (ours, theirs)]
-    return within(0)(mine, other)
+    """Compares all scores, but positions and classes only where a score is not tied.
+
+    Torch ranks ties in any order. The last peak may tie with one that was left out.
+    """
+    exceeds_next = torch.cat([ours[1][:, 1:], ours[1][:, -1:]], dim=1) < ours[1]
+    is_untied = exceeds_next & torch.cat(
+        [torch.ones_like(exceeds_next[:, :1]), exceeds_next[:, :-1]], dim=1
+    )
+    our_peaks, their_peaks = [
+        (xy * is_untied[..., None], s, c * is_untied) for xy, s, c in (ours, theirs)
+    ]
+    return within(0)(our_peaks, their_peaks)
 
 
 def peaks(

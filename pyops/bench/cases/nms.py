@@ -25,11 +25,11 @@ def _with_runtimes(
     rows = scores[None]
     if classes is not None:
         rows = scores.where(classes == classes.unique()[:, None], -1)
-    falling = -scores.numpy()
+    negated_scores = -scores.numpy()
 
     def in_order(selected: Any) -> Any:
         kept = selected[:, 2]
-        return kept if classes is None else kept[np.argsort(falling[kept])][:max_output]
+        return kept if classes is None else kept[np.argsort(negated_scores[kept])][:max_output]
 
     limits = max_output or len(boxes), threshold, -0.5
     return _runtimes.peers(
@@ -51,7 +51,8 @@ def suppression(
     clustered: bool = False,
     max_output: int | None = None,
 ) -> Workload:
-    # No ties, and whole pixels: torchvision orders ties in any way, and rounds the boxes it shifts.
+    # Scores are distinct, because torchvision orders ties freely. Coordinates are whole numbers,
+    # because its batched_nms adds an offset for each class, which would round fractions.
     boxes = style.place(_inputs.boxes(count, 800, 1333, clustered=clustered).round(), device)
     arguments = [boxes, _inputs.beside(torch.randperm(count) / count, boxes)]
     if classes:
@@ -59,12 +60,12 @@ def suppression(
     ours: Function = pyops.batched_nms if classes else pyops.nms
     theirs = torchvision.ops.batched_nms if classes else torchvision.ops.nms
     functions = {
-        OURS: lambda *given: ours(*given, threshold, max_output=max_output),
+        OURS: lambda *inputs: ours(*inputs, threshold, max_output=max_output),
         "torchvision": style.widened(
-            lambda *given: theirs(*given, threshold)[:max_output], narrow_result=False
+            lambda *inputs: theirs(*inputs, threshold)[:max_output], narrow_result=False
         ),
     }
-    if classes:  # It loops over them.
+    if classes:  # Torchvision may loop over the classes in Python.
         functions["torchvision"] = style.uncompiled(functions["torchvision"])
     calls = style.calls(functions, *arguments)
     if _runtimes.can_run(device, style):

@@ -92,10 +92,10 @@ def paste(
     if plain_peer:
         functions |= style.torch_peers(widened(plain))
     calls = style.calls(functions, masks, boxes)
-    pixel = style.dtype.itemsize if threshold is None else 1
+    bytes_per_pixel = style.dtype.itemsize if threshold is None else 1
     return Workload.of(
         calls,
-        masks.nbytes + count * size[0] * size[1] * pixel,
+        masks.nbytes + count * size[0] * size[1] * bytes_per_pixel,
         within(style.tolerance(1e-4 * max(side / 28, 1)) if threshold is None else 1e-5),
     )
 

@@ -16,10 +16,11 @@ from pyops.bench.style import TRAINING, USUAL, Function, Style
 
 _TENSOR_ROI_ALIGN = inspect.unwrap(import_module("torchvision.ops.roi_align")._roi_align)
 _STRIDES = (4, 8, 16, 32)
-# Peers place their samples in float32 by other steps, and a map of noise is steep.
+# Peers round their sample positions differently, and on a map of noise a small shift changes the
+# value a lot.
 _TOLERANCE = 5e-4
 # For backward, the compiled peer keeps several tensors with a value for each sample.
-_MOST_COMPILED_SAMPLES = 1e8
+_MAX_COMPILED_SAMPLES = 1e8
 
 
 def _with_runtimes(
@@ -72,11 +73,11 @@ def one_level(
     plain_peer: bool = False,
     objects: tuple[int, float] | None = None,
 ) -> Workload:
-    """`objects` is how many objects the boxes gather round, and their side in pixels."""
+    """With `objects`, which is (count, side in pixels), the boxes cluster round such objects."""
     input, boxes = map_and_boxes(device, style, count, shape, stride, clustered)
     if objects:
         size = int(shape[2] * stride), int(shape[3] * stride)
-        boxes[:, 1:] = _inputs.round_objects(count, size, *objects)
+        boxes[:, 1:] = _inputs.boxes_around_objects(count, size, *objects)
     options = bins, 1 / stride, ratio, aligned
 
     def bind(function: Function) -> Function:
@@ -91,16 +92,16 @@ def one_level(
         functions[PLAIN] = style.uncompiled(style.widened(bind(reference.roi_align)))
     # With adaptive sampling, that peer samples the whole map for every bin.
     samples = count * shape[1] * bins[0] * bins[1] * ratio**2
-    if ratio > 0 and samples <= _MOST_COMPILED_SAMPLES:
+    if ratio > 0 and samples <= _MAX_COMPILED_SAMPLES:
         functions[COMPILED] = style.widened(bind(_in_tensor_operations))
     calls = style.calls(functions, input, boxes)
     if _runtimes.can_run(device, style):
         calls |= _with_runtimes(input, boxes, *options)
-    pooled = count * shape[1] * bins[0] * bins[1] * style.dtype.itemsize
-    moved = (input.nbytes + pooled) * (2 if style.passes == "both" else 1)
+    pooled_bytes = count * shape[1] * bins[0] * bins[1] * style.dtype.itemsize
+    bytes_moved = (input.nbytes + pooled_bytes) * (2 if style.passes == "both" else 1)
     # Float32 places a sample less exactly the further out it is.
     tolerance = _TOLERANCE * max(*shape[2:], 336) / 336
-    return Workload.of(calls, moved, within(style.tolerance(tolerance)))
+    return Workload.of(calls, bytes_moved, within(style.tolerance(tolerance)))
 
 
 def pyramid(
@@ -121,7 +122,9 @@ def pyramid(
         for stride in _STRIDES
     }
     if objects:
-        boxes = [_inputs.round_objects(count // shape[0], size, *objects) for _ in range(shape[0])]
+        boxes = [
+            _inputs.boxes_around_objects(count // shape[0], size, *objects) for _ in range(shape[0])
+        ]
     else:
         boxes = list(_inputs.scaled_boxes(count, size, clustered).tensor_split(shape[0]))
     ours, theirs = [
@@ -137,13 +140,19 @@ def pyramid(
         OURS: style.either(function, ours),
         "torchvision": style.uncompiled(style.widened(theirs)),
     }
-    calls = style.calls(functions, maps, [_inputs.beside(own, maps["4"]) for own in boxes])
-    # Forward need not read the pixels that no box covers, so it counts for its output alone.
-    pooled = count * shape[1] * bins[0] * bins[1] * style.dtype.itemsize
-    backward = pooled + sum(level.nbytes for level in maps.values())
-    moved = {"forward": pooled, "backward": backward, "both": pooled + backward}[style.passes]
+    calls = style.calls(
+        functions, maps, [_inputs.beside(image_boxes, maps["4"]) for image_boxes in boxes]
+    )
+    # Forward need not read the pixels that no box covers, so only its output is counted.
+    pooled_bytes = count * shape[1] * bins[0] * bins[1] * style.dtype.itemsize
+    backward_bytes = pooled_bytes + sum(level.nbytes for level in maps.values())
+    bytes_moved = {
+        "forward": pooled_bytes,
+        "backward": backward_bytes,
+        "both": pooled_bytes + backward_bytes,
+    }[style.passes]
     tolerance = _TOLERANCE * max(*size, 1344) / 1344
-    return Workload.of(calls, moved, within(style.tolerance(tolerance)))
+    return Workload.of(calls, bytes_moved, within(style.tolerance(tolerance)))
 
 
 _HEAD_FORWARD = partial(

@@ -35,8 +35,10 @@ def pooling(
     if _runtimes.can_run(device, style):
         options: dict[str, Any] = {"pooled_shape": bins, "spatial_scale": 1 / stride}
         calls |= _runtimes.peers("MaxRoiPool", input, boxes, **options)
-    moved = input.nbytes + count * shape[1] * bins[0] * bins[1] * style.dtype.itemsize
-    return Workload.of(calls, moved * (1 + input.requires_grad), within(style.tolerance(1e-4)))
+    bytes_moved = input.nbytes + count * shape[1] * bins[0] * bins[1] * style.dtype.itemsize
+    if input.requires_grad:
+        bytes_moved *= 2
+    return Workload.of(calls, bytes_moved, within(style.tolerance(1e-4)))
 
 
 CASES = (
