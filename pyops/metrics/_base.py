@@ -105,7 +105,9 @@ class BaseMetric(Metric):
             if (saved := state_dict.pop(prefix + name, None)) is None:
                 continue
             if not isinstance(default, Tensor):
-                setattr(self, name, [part.to(self.device, copy=True) for part in saved])
+                # Saved inside `sync_context`, a list state is one concatenated tensor.
+                parts = [saved] if isinstance(saved, Tensor) else saved
+                setattr(self, name, [part.to(self.device, copy=True) for part in parts])
             elif saved.shape == default.shape:
                 setattr(self, name, saved.to(self.device, default.dtype, copy=True))
             else:

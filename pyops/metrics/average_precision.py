@@ -77,7 +77,7 @@ class AveragePrecision(BaseMetric):
 
     def sync(self, *args: Any, **kwargs: Any) -> None:
         if not self._is_synced and not self.lines:
-            self._add("")  # Or this rank would offer floats where the others have bytes.
+            self._add("")  # Otherwise this rank would offer floats where the others have bytes.
         super().sync(*args, **kwargs)
 
     def compute(self) -> dict[str, Tensor]:

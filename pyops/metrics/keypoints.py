@@ -78,7 +78,7 @@ def keypoint_sigmas(category: Mapping[str, Any], num_keypoints: int | None = Non
 def oks_area(area: float | None, box_width: float, box_height: float) -> float:
     """The area that scales a person's keypoint distances: the annotated one, or else the box's.
 
-    The box of keypoints in a level or upright line has none, and counts as a square.
+    Keypoints in a horizontal or vertical line have a box of area 0. It counts as a square.
     """
     if area is not None and area > 0:
         return area
@@ -122,19 +122,22 @@ class KeypointAccuracy(BaseMetric):
             preds: [N, K, 2], as (x, y).
             target: [N, K, 3], as COCO's (x, y, visibility).
             boxes: [N, 4], as (x1, y1, x2, y2).
-            areas: [N].
+            areas: [N]. Where one is 0, the box's area is used, as in keypoint AP.
         """
-        batch, count, joints = (preds, target, boxes, areas), len(preds), len(self.sigmas)
-        expected = [[count, joints, 2], [count, joints, 3], [count, 4], [count]]
+        batch = preds, target, boxes, areas
+        count, num_keypoints = len(preds), len(self.sigmas)
+        expected = [[count, num_keypoints, 2], [count, num_keypoints, 3], [count, 4], [count]]
         if (shapes := [list(tensor.shape) for tensor in batch]) != expected:
             raise ValueError(f"KeypointAccuracy: the shapes must be {expected}, got {shapes}")
         preds, target, boxes, areas = (tensor.double() for tensor in batch)
+        box_sides = boxes[:, 2:] - boxes[:, :2]
+        areas = areas.new_tensor(list(map(oks_area, areas.tolist(), *box_sides.T.tolist())))
 
         labelled = target[..., 2] > 0
         distances = (preds - target[..., :2]).norm(dim=2)
         variances = (2 * self.sigmas.to(areas.device)) ** 2 * areas.clamp(min=1e-12)[:, None]
         similarity = (-distances.square() / (2 * variances)).exp().where(labelled, 0)
-        longer_sides = (boxes[:, 2:] - boxes[:, :2]).amax(dim=1, keepdim=True)
+        longer_sides = box_sides.amax(dim=1, keepdim=True)
         correct = labelled & (distances <= self.threshold * longer_sides)
 
         num_labelled = labelled.sum(dim=1)

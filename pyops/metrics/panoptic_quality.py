@@ -27,7 +27,7 @@ class PanopticQuality(BaseMetric):
 
     higher_is_better = True
 
-    #: For each category: the sum of the matches' IoU, the matches, and the segments with none.
+    #: For each category: the sum of the matches' IoU, the matches, and the unmatched segments.
     sums: Tensor
 
     def __init__(self, categories: Segments, **kwargs: Any) -> None:

@@ -40,6 +40,22 @@ def test_oks_is_pycocotools():
     assert float(scores["pck"]) == pytest.approx((distances <= 10).double().mean())
 
 
+@pytest.mark.parametrize(("box", "area"), [([0, 0, 60, 50], 3000), ([0, 20, 60, 20], 3600)])
+def test_a_person_without_an_area_is_scaled_by_the_box(box, area):
+    """The second box is that of keypoints in a horizontal line, which counts as a square."""
+    target = torch.tensor([[[0.0, 20, 2], [60, 20, 2]]])
+    predicted = target[..., :2] + torch.tensor([3, 4])
+    scores = KeypointAccuracy([0.07] * 2)(predicted, target, torch.tensor([box]), torch.zeros(1))
+    assert float(scores["oks"]) == pytest.approx(np.exp(-25 / (2 * area * 0.14**2)))
+
+
+def test_a_batch_of_no_people_adds_nothing():
+    metric = KeypointAccuracy()
+    expected = metric(*people())
+    metric.update(*[tensor[:0] for tensor in people()])
+    torch.testing.assert_close(metric.compute(), expected, equal_nan=True)
+
+
 @pytest.mark.parametrize("alignment", ["none", "scale", "scale_shift"])
 def test_depth_errors_against_numpy(alignment):
     rows = []

@@ -2,8 +2,11 @@
 
 import copy
 import functools
+import importlib
 import io
 import pickle
+import pkgutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,6 +14,7 @@ from torch import nn
 from torchmetrics import Metric, MetricCollection
 
 from pyops import metrics
+from pyops.metrics._base import BaseMetric
 from tests.helpers import on_two_ranks
 from tests.metrics.samples import SAMPLES
 
@@ -40,9 +44,16 @@ def make(sample, tmp_path):
 
 
 def test_every_metric_has_a_sample():
-    exported = {name: getattr(metrics, name) for name in metrics.__all__}
-    classes = {name for name, value in exported.items() if isinstance(value, type)}
-    assert {name for name in classes if issubclass(exported[name], Metric)} == set(SAMPLES)
+    """Also one that `pyops.metrics` does not export, or that does not derive from the base."""
+    modules = pkgutil.walk_packages(metrics.__path__, "pyops.metrics.")
+    classes = {
+        value
+        for module in modules
+        for value in vars(importlib.import_module(module.name)).values()
+        if isinstance(value, type) and Metric in value.__mro__
+    } - {Metric, BaseMetric}
+    assert {metric.__name__ for metric in classes} == set(SAMPLES)
+    assert all(issubclass(metric, BaseMetric) for metric in classes)
 
 
 def test_the_samples_batches_tell_results_apart(make):
@@ -172,6 +183,25 @@ def test_a_state_dict_resumes_the_count(sample, make, cached):
         target.load_state_dict(saved)
         assert_equal(target[0].compute(), make(0).compute())
         assert_equal(fed(target[0], sample.batch(1)).compute(), make(0, 1).compute())
+
+
+def test_a_state_dict_saved_while_synced_resumes_the_count(sample, make):
+    source, target = make(0), make()
+    source.persistent(True)
+    one_rank = {"dist_sync_fn": lambda state, group: [state], "distributed_available": lambda: True}
+    with source.sync_context(**one_rank):
+        target.load_state_dict(source.state_dict())
+    assert_equal(fed(target, sample.batch(1)).compute(), make(0, 1).compute())
+
+
+def test_the_first_releases_state_dicts_give_its_results(tmp_path):
+    """The file has the state and result of each sample's metric after two batches, at 42577ba."""
+    stored = torch.load(Path(__file__).with_name("state_dicts_1.pt"))
+    assert len(stored) == 5
+    for name, (state_dict, result) in stored.items():
+        metric = SAMPLES[name].make(tmp_path)
+        metric.load_state_dict(state_dict)
+        assert_equal(metric.compute(), result)
 
 
 def test_a_state_dict_of_a_cast_model_loads_at_full_precision():
