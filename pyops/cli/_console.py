@@ -16,11 +16,15 @@ def console(*, stderr: bool = False) -> Console:
     return result
 
 
+def print_line(text: str, *, stderr: bool = False) -> None:
+    console(stderr=stderr).print(text, soft_wrap=True)
+
+
 @contextlib.contextmanager
 def user_errors() -> Iterator[None]:
     """Ends the command with one line, and no traceback, for what the user can put right."""
     try:
         yield
     except (ValueError, OSError, ModuleNotFoundError) as error:
-        console(stderr=True).print(f"error: {error}", soft_wrap=True)
+        print_line(f"error: {error}", stderr=True)
         raise typer.Exit(2) from None

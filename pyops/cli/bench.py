@@ -10,6 +10,7 @@ from pyops._extras import require
 from pyops.bench import allocator
 from pyops.cli import _options
 from pyops.cli._console import console, user_errors
+from pyops.models.engine.devices import select_device
 
 _SEEDS = range(5)
 
@@ -75,7 +76,7 @@ def bench(
         from pyops.bench import cases, results, table
         from pyops.bench.draws import drawn_cases
 
-        chosen_device = _options.current_device(device)
+        chosen_device = select_device(device)
         if sweep and (models or everything):
             raise ValueError("--sweep draws its own cases, and cannot go with --models or --all")
         if sweep:

@@ -10,21 +10,21 @@ from PIL import Image
 
 from tests.models.generated import SIDE, dots, outlines, squares  # isort: skip
 
-from pyops.data import crops
 from pyops.data.labels import labelled_photos
-from pyops.data.people import read_people
 from pyops.data.source import Source
-from pyops.tasks import Pose, Segmentation
-from pyops.tasks.base import Hints
-from pyops.tasks.depth import read_depth
+from pyops.models.common import crops
+from pyops.models.common.dataset import DatasetOptions
+from pyops.models.depth.data import read_depth
+from pyops.models.pose.data import PoseData
+from pyops.models.segmentation.data import SegmentationData
 
 
-def source(options):
-    return Source(str(options[1]), str(options[3]))
+def source(options, **hints):
+    return DatasetOptions(options[1], options[3], **hints)
 
 
 def survey(options, **hints):
-    return Segmentation.survey(source(options), 64, Hints(**hints), iter)
+    return SegmentationData.survey(source(options, **hints), 64)
 
 
 @pytest.mark.parametrize(
@@ -33,9 +33,9 @@ def survey(options, **hints):
         ((0, 255, 255), {}, [0, 255], []),
         ((0, 1, 255), {}, [0, 1], [255]),
         ((1, 2, 255), {}, [1, 2], [255]),
-        ((0, 128, 255), {"ignored": []}, [0, 128, 255], []),
-        ((0, 15, 255), {"ignored": [255]}, [0, 15], [255]),
-        ((0, 1, 3), {"class_names": "abcde", "ignored": [1]}, [0, 2, 3, 4], [1]),
+        ((0, 128, 255), {"ignore_label": []}, [0, 128, 255], []),
+        ((0, 15, 255), {"ignore_label": [255]}, [0, 15], [255]),
+        ((0, 1, 3), {"class_names": "abcde", "ignore_label": [1]}, [0, 2, 3, 4], [1]),
     ],
 )
 def test_which_labels_are_classes(values, hints, classes, ignored, tmp_path):
@@ -116,7 +116,7 @@ def test_palettes_must_agree(tmp_path):
 def test_a_label_that_the_model_never_saw(tmp_path):
     task, other = survey(squares(tmp_path / "a")), squares(tmp_path / "b", (9, 9, 9))
     with pytest.raises(ValueError, match=r"0.png has the label 9, and the model was trained on"):
-        task.example(task.items(source(other))[0], random.Random(0))
+        task.example(task.samples(source(other))[0], random.Random(0))
 
 
 def changed(options, change):
@@ -176,7 +176,8 @@ def test_a_crop_of_a_map_lies_on_the_crop_of_its_photo():
 def test_mirroring_swaps_left_and_right(tmp_path):
     names = ["left_eye", "right_eye", "nose"]
     given = source(changed(dots(tmp_path), lambda c: c["categories"][0].update(keypoints=names)))
-    task, person, seen = Pose.survey(given, 64, Hints(), iter), read_people(given)[0][0], set()
+    task = PoseData.survey(given, 64)
+    person, seen = task.samples(given)[0], set()
     for seed in range(8):
         example = task.example(person, random.Random(seed))
         x, y = (example["keypoints"] * 64).long().T

@@ -1,0 +1,4 @@
+import pytest
+
+for module in "timm", "lightning", "scipy", "torchvision":
+    pytest.importorskip(module)

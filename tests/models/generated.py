@@ -7,25 +7,29 @@ import numpy as np
 import pytest
 from PIL import Image, ImageDraw
 
+from pyops import models
 from tests.cli.test_commands import pyops
-
-for module in "timm", "lightning":
-    pytest.importorskip(module)
 
 SIDE, COUNT = 96, 8
 COLOURS = ("red", "lime", "blue")
 #: One of timm's own test networks: a ResNet of 0.4 million weights.
 TINY = {"backbone": "test_resnet", "pretrained": False}
 QUICK = [f"--set={key}={value}" for key, value in TINY.items()] + ["--crop=64", "--device=cpu"]
+SEGMENTERS = "fcn", "unet", "segnet", "sliding_classifier"
+
+
+def create(name, **options):
+    classes = {"num_classes": 3} if name in SEGMENTERS else {}
+    return models.create(name, **TINY | classes | options)
 
 
 def _scene(folder, number):
     """A red and a green square on grey noise, and the squares' boxes."""
-    chance = random.Random(number)
+    rng = random.Random(number)
     noise = np.random.default_rng(number).integers(100, 140, (SIDE, SIDE, 3), np.uint8)
     photo, boxes = Image.fromarray(noise), []
-    for colour, left in zip(COLOURS, chance.sample([0, 50], 2), strict=False):
-        x, y = left + chance.randint(0, 5), chance.randint(0, 52)
+    for colour, left in zip(COLOURS, rng.sample([0, 50], 2), strict=False):
+        x, y = left + rng.randint(0, 5), rng.randint(0, 52)
         boxes.append((x, y, x + 40, y + 40))
         photo.paste(colour, boxes[-1])
     (folder / "photos").mkdir(parents=True, exist_ok=True)
@@ -97,9 +101,9 @@ def dots(folder):
     annotations = []
     (folder / "photos").mkdir(parents=True)
     for number in range(COUNT):
-        chance, photo, points = random.Random(number), Image.new("RGB", (SIDE, SIDE), "grey"), []
-        for colour, left in zip(COLOURS, chance.sample([20, 46, 72], 3), strict=True):
-            points += [left + chance.uniform(-3, 3), chance.uniform(20, 76), 2]
+        rng, photo, points = random.Random(number), Image.new("RGB", (SIDE, SIDE), "grey"), []
+        for colour, left in zip(COLOURS, rng.sample([20, 46, 72], 3), strict=True):
+            points += [left + rng.uniform(-3, 3), rng.uniform(20, 76), 2]
             ImageDraw.Draw(photo).circle(points[-3:-1], 9, colour)
         photo.save(folder / f"photos/{number}.png")
         box = {"bbox": [8, 8, 80, 80], "area": 6400}

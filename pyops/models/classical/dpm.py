@@ -8,25 +8,24 @@ import torch.nn.functional as F
 from torch import Tensor
 from torchvision.ops import box_iou
 
-from pyops.data.crops import cut_photo
-from pyops.models.base import Example, at_least
-from pyops.models.classical import _svm
+from pyops.models.classical import linear
 from pyops.models.classical.hog_svm import CELL, CHANNELS, HogSvm, Level, blocks
+from pyops.models.common.crops import cut_photo
+from pyops.models.common.model import Example, at_least
 
-# A part's side in blocks, and the least and the first cost of a squared move of one.
-_SIDE, _LEAST_COST, _FIRST_COST = 5, 0.005, 0.02
+# A part's side in blocks, and the minimum and initial quadratic deformation cost.
+_PART_SIDE, _MIN_COST, _INITIAL_COST = 5, 0.005, 0.02
 
 
 def _along_rows(scores: Tensor, linear: Tensor, square: Tensor) -> tuple[Tensor, Tensor]:
-    # No move can win whose cost is more than the highest score is above the lowest.
+    # A shift that costs more than the range of the scores can never be the best.
     spread = scores.amax(dim=(1, 2)) - scores.amin(dim=(1, 2))
     bounds = (linear.abs() + (linear**2 + 4 * square * spread).sqrt()) / (2 * square)
     reach = int(bounds.max().clamp(max=scores.shape[2]))
-    moves = torch.arange(-reach, reach + 1)
-    near = F.pad(scores, (reach, reach), value=-torch.inf).unfold(2, len(moves), 1)
-    best, choice = (
-        near - (linear[:, None] * moves + square[:, None] * moves**2)[:, None, None]
-    ).max(3)
+    shifts = torch.arange(-reach, reach + 1)
+    near = F.pad(scores, (reach, reach), value=-torch.inf).unfold(2, len(shifts), 1)
+    costs = linear[:, None] * shifts + square[:, None] * shifts**2
+    best, choice = (near - costs[:, None, None]).max(dim=3)
     return best, choice - reach
 
 
@@ -38,10 +37,10 @@ def distance_transform(scores: Tensor, costs: Tensor) -> tuple[Tensor, Tensor]:
         costs: [P, 4]: the factors of dy, dx, dy^2 and dx^2. The last two must be above 0.
 
     Returns:
-        [P, H, W], and the moves (dy, dx), [P, H, W, 2].
+        [P, H, W], and the shifts (dy, dx), [P, H, W, 2].
     """
     across, dx = _along_rows(scores, costs[:, 1], costs[:, 3])
-    best, dy = [own.mT for own in _along_rows(across.mT, costs[:, 0], costs[:, 2])]
+    best, dy = [result.mT for result in _along_rows(across.mT, costs[:, 0], costs[:, 2])]
     return best, torch.stack([dy, dx.gather(1, dy + torch.arange(dy.shape[1])[:, None])], dim=3)
 
 
@@ -49,7 +48,7 @@ class DPM(HogSvm):
     """`weights` has the root's, each part's, each part's four costs, and the bias."""
 
     window, enlargement, cost = (12, 6), 1.0, 0.005
-    #: Each part's place of rest, in blocks at twice the root's resolution.
+    #: Each part's anchor position, in blocks at twice the root's resolution.
     anchors: Tensor
 
     def __init__(
@@ -69,33 +68,34 @@ class DPM(HogSvm):
             return scores, root
         fine = blocks(cut_photo(photo, region[None], (2 * cells[0] * CELL, 2 * cells[1] * CELL))[0])
         filters = self.weights[self.root().numel() : -1 - 4 * self.parts]
-        responses = F.conv2d(fine[None], filters.view(-1, CHANNELS, _SIDE, _SIDE))[0]
-        best, moves = distance_transform(responses, self.costs())
-        for own, (y, x) in zip(best, self.anchors.tolist(), strict=True):
-            scores = scores + own[y::2, x::2][: scores.shape[0], : scores.shape[1]]
+        responses = F.conv2d(fine[None], filters.view(-1, CHANNELS, _PART_SIDE, _PART_SIDE))[0]
+        best, shifts = distance_transform(responses, self.costs())
+        for response, (y, x) in zip(best, self.anchors.tolist(), strict=True):
+            scores = scores + response[y::2, x::2][: scores.shape[0], : scores.shape[1]]
 
         def features(row: int, column: int) -> Tensor:
-            rests = self.anchors + 2 * torch.tensor([row, column])
-            moved = moves[range(self.parts), *rests.T]
-            parts = [fine[:, y : y + _SIDE, x : x + _SIDE] for y, x in (rests + moved).tolist()]
-            paid = -torch.cat([moved, moved**2], dim=1).float()
-            return torch.cat([root(row, column), *[own.flatten() for own in (*parts, paid)]])
+            anchors = self.anchors + 2 * torch.tensor([row, column])
+            displacements = shifts[range(self.parts), *anchors.T]
+            corners = (anchors + displacements).tolist()
+            parts = [fine[:, y : y + _PART_SIDE, x : x + _PART_SIDE] for y, x in corners]
+            deformation = -torch.cat([displacements, displacements**2], dim=1).float()
+            return torch.cat([root(row, column), *[x.flatten() for x in (*parts, deformation)]])
 
         return scores, features
 
     def _add_parts(self) -> None:
-        """Each starts as the strongest piece of the enlarged root that no other has taken."""
+        """Starts each part from the highest-energy free patch of the upsampled root filter."""
         root = self.root()
         size = 2 * root.shape[1] + 1, 2 * root.shape[2] + 1
         fine = F.interpolate(root[None], size, mode="bicubic")[0]
         energy, anchors, filters = fine.relu().square().sum(dim=0), [], []
         for _ in range(self.parts):
-            sums = F.avg_pool2d(energy[None], _SIDE, 1)[0]
+            sums = F.avg_pool2d(energy[None], _PART_SIDE, 1)[0]
             y, x = divmod(int(sums.argmax()), sums.shape[1])
-            energy[y : y + _SIDE, x : x + _SIDE] = 0
+            energy[y : y + _PART_SIDE, x : x + _PART_SIDE] = 0
             anchors.append((y, x))
-            filters.append(fine[:, y : y + _SIDE, x : x + _SIDE].flatten() / 2)
-        costs = torch.tensor([0, 0, _FIRST_COST, _FIRST_COST]).repeat(self.parts)
+            filters.append(fine[:, y : y + _PART_SIDE, x : x + _PART_SIDE].flatten() / 2)
+        costs = torch.tensor([0, 0, _INITIAL_COST, _INITIAL_COST]).repeat(self.parts)
         self.weights = torch.cat([root.flatten(), *filters, costs, self.weights[-1:]])
         self.anchors = torch.tensor(anchors)
 
@@ -104,9 +104,9 @@ class DPM(HogSvm):
         best: dict[int, tuple[float, Level, int]] = {}
         for level in levels:
             fitting = level.scores[:, None].where(box_iou(level.boxes, boxes) >= 0.6, -torch.inf)
-            for own, (score, n) in enumerate(zip(*fitting.max(dim=0), strict=True)):
-                if score > best.get(own, [-torch.inf])[0]:
-                    best[own] = float(score), level, int(n)
+            for index, (score, n) in enumerate(zip(*fitting.max(dim=0), strict=True)):
+                if score > best.get(index, [-torch.inf])[0]:
+                    best[index] = float(score), level, int(n)
         return [level.features(n) for _, level, n in best.values()]
 
     def fit(self, examples: Sequence[Example], seed: int) -> None:
@@ -121,10 +121,10 @@ class DPM(HogSvm):
                 levels = list(self.levels(photo))
                 cache = self.trimmed(cache + self.negatives(example, levels))
                 if len(boxes):
-                    twins = boxes[:, [2, 1, 0, 3]] * torch.tensor([-1, 1, -1, 1])
-                    twins[:, ::2] += photo.shape[2]
+                    flipped = boxes[:, [2, 1, 0, 3]] * torch.tensor([-1, 1, -1, 1])
+                    flipped[:, ::2] += photo.shape[2]
                     positives += self._latent(boxes, levels)
-                    positives += self._latent(twins, list(self.levels(photo.flip(-1))))
+                    positives += self._latent(flipped, list(self.levels(photo.flip(-1))))
             if positives and cache:
-                self.weights = _svm.svm(positives, cache, self.cost)
-                self.costs()[:, 2:].clamp_(min=_LEAST_COST)
+                self.weights = linear.svm(positives, cache, self.cost)
+                self.costs()[:, 2:].clamp_(min=_MIN_COST)

@@ -10,23 +10,23 @@ from torchvision.models.detection.transform import resize_boxes
 from torchvision.ops import box_convert, box_iou, clip_boxes_to_image
 
 import pyops
-from pyops.data.crops import cut_photo
-from pyops.models.base import Detections, Detector, Example, Fitted, at_least, checked
-from pyops.models.classical import _svm
-from pyops.models.classical._pictures import bgr, contrib, reduced
+from pyops.models.classical import linear
+from pyops.models.common.crops import cut_photo
+from pyops.models.common.model import Detections, Detector, Example, Fitted, at_least, checked
+from pyops.models.common.opencv import bgr, contrib, reduced
 
 CELL, BINS, CHANNELS = 8, 9, 36
 # The object's share of a window's height, the cells round the photo, and the levels to an octave.
-_FILL, _BORDER, _STEPS = 0.75, 3, 5
-_HARD_EACH = 30
+_FILL, _BORDER, _LEVELS_PER_OCTAVE = 0.75, 3, 5
+_NEGATIVES_PER_PHOTO = 30
 
 
-def blocks(picture: Tensor) -> Tensor:
+def blocks(image: Tensor) -> Tensor:
     """[36, H / 8 - 1, W / 8 - 1]: the normalised histograms of each block of 2 x 2 cells."""
-    height, width = picture.shape[1:]
+    height, width = image.shape[1:]
     cell, block = (CELL, CELL), (2 * CELL, 2 * CELL)
     hog = contrib("HOGDescriptor")((width, height), block, cell, cell, BINS, _gammaCorrection=True)
-    columns = torch.from_numpy(hog.compute(bgr(picture)))
+    columns = torch.from_numpy(hog.compute(bgr(image)))
     return columns.view(width // CELL - 1, height // CELL - 1, CHANNELS).permute(2, 1, 0)
 
 
@@ -46,7 +46,7 @@ class HogSvm(Fitted, Detector):
     #: A window's cells, the scale of the pyramid's first level, and the SVM's C.
     window, enlargement, cost = (16, 8), 2**0.4, 0.01
     weights: Tensor
-    #: Of the objects: width over height.
+    #: The objects' median ratio of width to height.
     aspect: Tensor
 
     def __init__(self, num_classes: int = 1, size: int = 640, rounds: int = 2) -> None:
@@ -67,10 +67,10 @@ class HogSvm(Fitted, Detector):
 
     def scan(self, photo: Tensor, region: Tensor, cells: tuple[int, int]) -> tuple[Tensor, Any]:
         """Each window's score, and a function from its row and column to its features."""
-        own = blocks(cut_photo(photo, region[None], (cells[0] * CELL, cells[1] * CELL))[0])
+        hog = blocks(cut_photo(photo, region[None], (cells[0] * CELL, cells[1] * CELL))[0])
         root = self.root()
-        scores = F.conv2d(own[None], root[None])[0, 0] + self.weights[-1]
-        return scores, lambda y, x: own[:, y : y + root.shape[1], x : x + root.shape[2]].flatten()
+        scores = F.conv2d(hog[None], root[None])[0, 0] + self.weights[-1]
+        return scores, lambda y, x: hog[:, y : y + root.shape[1], x : x + root.shape[2]].flatten()
 
     def levels(self, photo: Tensor) -> Iterator[Level]:
         step = CELL / self.enlargement  # A cell, in the photo's pixels.
@@ -80,17 +80,17 @@ class HogSvm(Fitted, Detector):
                 return
             region = (torch.tensor([0, 0, width, height]) - _BORDER) * step
             yield self._level(*self.scan(photo, region, (height, width)), step)
-            step *= 2 ** (1 / _STEPS)
+            step *= 2 ** (1 / _LEVELS_PER_OCTAVE)
 
     def _level(self, scores: Tensor, features: Any, step: float) -> Level:
-        places = torch.cartesian_prod(*map(torch.arange, scores.shape))
-        centres = (places + torch.tensor(self.window) / 2 - _BORDER).flip(1) * step
+        positions = torch.cartesian_prod(*map(torch.arange, scores.shape))
+        centres = (positions + torch.tensor(self.window) / 2 - _BORDER).flip(1) * step
         sides = torch.tensor([float(self.aspect), 1]) * _FILL * self.window[0] * step
         boxes = box_convert(torch.cat([centres, sides.expand_as(centres)], 1), "cxcywh", "xyxy")
-        return Level(boxes, scores.flatten(), lambda n: features(*places[n].tolist()))
+        return Level(boxes, scores.flatten(), lambda n: features(*positions[n].tolist()))
 
     def upright(self, boxes: Tensor) -> Tensor:
-        """Those that are large and narrow enough to be learnt from."""
+        """The boxes that are large and narrow enough to train on."""
         width, height = (boxes[:, 2:] - boxes[:, :2]).T
         return boxes[(height >= _FILL * self.window[0] * CELL / 2) & (width <= height)]
 
@@ -103,52 +103,51 @@ class HogSvm(Fitted, Detector):
         return [blocks(cut).flatten() for cut in torch.cat([cuts, cuts.flip(-1)])]
 
     def negatives(
-        self, example: Example, levels: Sequence[Level], chance: torch.Generator | None = None
+        self, example: Example, levels: Sequence[Level], rng: torch.Generator | None = None
     ) -> list[Tensor]:
         """The features of a photo's hardest windows that are on no object, or of random ones."""
         objects, found = torch.cat([example["boxes"], example.get("crowds", torch.zeros(0, 4))]), []
         for level in levels:
-            scores = torch.rand(len(level.scores), generator=chance) if chance else level.scores
-            hard = (scores > _svm.MARGIN).nonzero()[:, 0]
+            scores = torch.rand(len(level.scores), generator=rng) if rng else level.scores
+            hard = (scores > linear.MARGIN).nonzero()[:, 0]
             hard = hard[(box_iou(level.boxes[hard], objects) < 0.2).all(dim=1)]
-            hard = hard[pyops.nms(level.boxes[hard], scores[hard], 0.5, max_output=_HARD_EACH)]
-            found += [(float(scores[n]), level, n) for n in hard.tolist()]
-        found.sort(key=lambda own: -own[0])
-        return [level.features(n) for _, level, n in found[:_HARD_EACH]]
+            kept = pyops.nms(level.boxes[hard], scores[hard], 0.5, max_output=_NEGATIVES_PER_PHOTO)
+            found += [(float(scores[n]), level, n) for n in hard[kept].tolist()]
+        found.sort(key=lambda window: -window[0])
+        return [level.features(n) for _, level, n in found[:_NEGATIVES_PER_PHOTO]]
 
     def trimmed(self, cache: list[Tensor]) -> list[Tensor]:
-        """So that the negatives in memory do not grow with the number of photos."""
-        if len(cache) <= 2 * _svm.CACHE:
+        """Keeps the hardest negatives, so that memory does not grow with the dataset."""
+        if len(cache) <= 2 * linear.CACHE:
             return cache
-        return sorted(cache, key=lambda own: -float(_svm.apply(self.weights, own)))[: _svm.CACHE]
+        ranked = sorted(cache, key=lambda features: -float(linear.apply(self.weights, features)))
+        return ranked[: linear.CACHE]
 
     def fit(self, examples: Sequence[Example], seed: int) -> None:
-        chance = torch.Generator().manual_seed(seed)
+        rng = torch.Generator().manual_seed(seed)
         positives, aspects = [], []
         for example in examples:
             boxes = self.upright(example["boxes"])
             positives += self._warped(example["photo"], boxes)
             aspects += ((boxes[:, 2] - boxes[:, 0]) / (boxes[:, 3] - boxes[:, 1])).tolist()
         if not positives:
-            least = _FILL * self.window[0] * CELL / 2
-            raise ValueError(f"no object is at least {least:g} pixels high, and higher than wide")
+            min_height = _FILL * self.window[0] * CELL / 2
+            raise ValueError(f"no object is at least {min_height:g} pixels high and upright")
         self.aspect.fill_(torch.tensor(aspects).median())
         self.weights, cache = torch.zeros(len(positives[0]) + 1), list[Tensor]()
         for number in range(self.rounds + 1):
             for example in examples:
                 levels = list(self.levels(example["photo"]))
-                cache = self.trimmed(
-                    cache + self.negatives(example, levels, None if number else chance)
-                )
-            self.weights = _svm.svm(positives, cache, self.cost)
+                negatives = self.negatives(example, levels, rng if number == 0 else None)
+                cache = self.trimmed(cache + negatives)
+            self.weights = linear.svm(positives, cache, self.cost)
 
     def _detect(self, photo: Tensor) -> Detections:
         small = reduced(photo, self.size)
-        parts = [(level.boxes, level.scores) for level in self.levels(small)]
-        boxes, scores = map(
-            torch.cat, zip((torch.zeros(0, 4), torch.zeros(0)), *parts, strict=True)
-        )
-        boxes, scores = boxes[scores > _svm.MARGIN], scores[scores > _svm.MARGIN]
+        parts = [(torch.zeros(0, 4), torch.zeros(0))]  # A tiny photo has no level.
+        parts += [(level.boxes, level.scores) for level in self.levels(small)]
+        boxes, scores = map(torch.cat, zip(*parts, strict=True))
+        boxes, scores = boxes[scores > linear.MARGIN], scores[scores > linear.MARGIN]
         kept = pyops.nms(boxes, scores, 0.3, max_output=100)
         boxes = resize_boxes(boxes[kept], small.shape[1:], photo.shape[1:])
         return {

@@ -9,25 +9,25 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import pyops
-from pyops.models.base import Detections, Example, Fitted, checked
-from pyops.models.classical._pictures import bgr, contrib
+from pyops.models.common.model import Detections, Example, Fitted, checked
+from pyops.models.common.opencv import bgr, contrib
 from pyops.ops._arguments import describe
 
-# How far each of two levels spreads its orientations, and a template's most features in one.
+# How far each of two levels spreads its orientations, and a template's features per level.
 _SPREADS, _FEATURES = (4, 8), 63
 # OpenCV finds nothing near a frame's edge, and needs whole spreads at each level.
 _BORDER = 64
 # In millimetres. OpenCV's own default ignores whatever is beyond 2 m.
-_FARTHEST = 65_000
+_MAX_DEPTH = 65_000
 
 
-def _framed(photo: Tensor, *maps: Tensor) -> Tensor:
-    """All as channels, in a border."""
-    if wrong := [own for own in maps if own.shape != photo.shape[1:]]:
+def _padded(photo: Tensor, *maps: Tensor) -> Tensor:
+    """Stacks a photo and its maps as channels, and adds a border."""
+    if wrong := [plane for plane in maps if plane.shape != photo.shape[1:]]:
         raise ValueError(f"a depth map must have its photo's size, got {describe(wrong[0])}")
     right, bottom = [_BORDER + -side % _BORDER for side in photo.shape[:0:-1]]
     border = _BORDER, right, _BORDER, bottom
-    values = torch.stack([own.cpu().float() for own in maps]).nan_to_num(0).clamp(0, _FARTHEST)
+    values = torch.stack([plane.cpu().float() for plane in maps]).nan_to_num(0).clamp(0, _MAX_DEPTH)
     return torch.cat([F.pad(photo.cpu().float(), border, "replicate"), F.pad(values, border)])
 
 
@@ -38,12 +38,12 @@ def _sources(frame: Tensor) -> list[np.ndarray]:
 def _detector() -> Any:
     linemod = contrib("linemod")
     gradients = linemod.ColorGradient_create(10, _FEATURES, 55)
-    normals = linemod.DepthNormal_create(_FARTHEST, 50, _FEATURES, 2)
+    normals = linemod.DepthNormal_create(_MAX_DEPTH, 50, _FEATURES, 2)
     return linemod.Detector([gradients, normals], _SPREADS)
 
 
-def _add(detector: Any, patch: Tensor) -> tuple[int, int] | None:
-    """The template's corner in the patch, if it has features enough."""
+def _add_template(detector: Any, patch: Tensor) -> tuple[int, int] | None:
+    """Returns the template's corner in the patch, or None if it has too few features."""
     number, box = detector.addTemplate(_sources(patch), "", (patch[4] * 255).byte().numpy())
     return box[:2] if number >= 0 else None
 
@@ -55,7 +55,6 @@ class Linemod(Fitted):
     the size and in the pose of a template. Its score is the similarity, at least `least_score`.
     """
 
-    task = "templates"
     #: For each template: its label, the object's box from its corner, and its patch's (H, W).
     labels: Tensor
     boxes: Tensor
@@ -67,7 +66,7 @@ class Linemod(Fitted):
         super().__init__()
         if not 0.5 <= least_score <= 1:  # Noise scores about 0.5.
             raise ValueError(f"least_score must be from 0.5 to 1, got {least_score}")
-        self.least_score = least_score
+        self.min_score = least_score
         for whole, real in ("labels", "boxes"), ("sizes", "patches"):
             self.register_buffer(whole, torch.zeros(0, dtype=torch.int64))
             self.register_buffer(real, torch.zeros(0))
@@ -75,12 +74,11 @@ class Linemod(Fitted):
     def fit(self, examples: Sequence[Example], seed: int) -> None:
         rows, patches = [], []
         for example in examples:
-            for label, box, mask in zip(
-                *[example[k] for k in ("labels", "boxes", "masks")], strict=True
-            ):
+            objects = zip(example["labels"], example["boxes"], example["masks"], strict=True)
+            for label, box, mask in objects:
                 x1, y1, x2, y2 = (box.long() + torch.tensor([3, 3, 5, 5]) * _BORDER // 4).tolist()
-                patch = _framed(example["photo"], example["depth"], mask)[:, y1:y2, x1:x2]
-                if (corner := _add(_detector(), patch)) is None:
+                patch = _padded(example["photo"], example["depth"], mask)[:, y1:y2, x1:x2]
+                if (corner := _add_template(_detector(), patch)) is None:
                     raise ValueError(
                         f"the object at {box.round().tolist()} has too few edges along its "
                         "outline, or too little depth, to be a template"
@@ -92,24 +90,20 @@ class Linemod(Fitted):
         self.patches = torch.cat(patches, dim=1)
 
     def _match(self, photo: Tensor, depth: Tensor) -> Detections:
-        detector, frame, chosen = _detector(), _framed(photo, depth), []
+        detector, frame, chosen = _detector(), _padded(photo, depth), []
         patches = self.patches.split(self.sizes.prod(dim=1).tolist(), dim=1)
         for number, (patch, size) in enumerate(zip(patches, self.sizes.tolist(), strict=True)):
             # OpenCV does not check that a template fits inside the frame.
-            fits = all(
-                own <= side + _BORDER // 2 for own, side in zip(size, depth.shape, strict=True)
-            )
-            if fits and _add(detector, patch.unflatten(1, size)) is not None:
+            fits = all(a <= b + _BORDER // 2 for a, b in zip(size, depth.shape, strict=True))
+            if fits and _add_template(detector, patch.unflatten(1, size)) is not None:
                 chosen.append(number)
         # OpenCV's first level takes 0 for a similarity of 50%, and its second for 0%.
-        matches = detector.match(_sources(frame), 200 * self.least_score - 100)[0]
-        rows = [(chosen[own.template_id], own.x, own.y, own.similarity / 100) for own in matches]
-        found = torch.tensor([row for row in rows if row[3] >= self.least_score]).view(-1, 4)
-        numbers, scores = found[:, 0].long(), found[:, 3]
-        boxes, labels = (
-            self.boxes[numbers] + found[:, 1:3].repeat(1, 2) - _BORDER,
-            self.labels[numbers],
-        )
+        matches = detector.match(_sources(frame), 200 * self.min_score - 100)[0]
+        rows = [(chosen[m.template_id], m.x, m.y, m.similarity / 100) for m in matches]
+        found = torch.tensor([row for row in rows if row[3] >= self.min_score]).view(-1, 4)
+        templates, scores = found[:, 0].long(), found[:, 3]
+        boxes = self.boxes[templates] + found[:, 1:3].repeat(1, 2) - _BORDER
+        labels = self.labels[templates]
         kept = pyops.batched_nms(boxes, scores, labels, 0.3, max_output=100)
         return {"boxes": boxes[kept], "labels": labels[kept], "scores": scores[kept]}
 

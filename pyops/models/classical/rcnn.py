@@ -7,12 +7,12 @@ from torch import Tensor
 from torchvision.models.detection._utils import BoxCoder
 from torchvision.ops import box_iou, clip_boxes_to_image
 
-from pyops.models.base import BACKBONE, Detections, Example
-from pyops.models.classical import _svm
-from pyops.models.classical._regions import RegionClassifier, by_class, nearest_object
+from pyops.models.classical import linear
+from pyops.models.classical.regions import RegionClassifier, by_class, nearest_object
+from pyops.models.common.model import BACKBONE, Detections, Example
 
 _CODER = BoxCoder((1.0, 1.0, 1.0, 1.0))
-# The overlaps from which a box is a positive, up to which a negative, and from which it is moved.
+# IoU thresholds: for a positive, for a negative, and for training the box regression.
 _POSITIVE, _NEGATIVE, _NEAR = 0.7, 0.3, 0.5
 
 
@@ -40,25 +40,25 @@ class RCNN(RegionClassifier):
         rows = []
         for example in examples:
             objects, labels = example["boxes"], example["labels"]
-            boxes = torch.cat([objects, example["proposals"][: self.most]])
-            overlaps = box_iou(boxes, objects)
-            is_near, nearest, near_labels = nearest_object(overlaps, labels, _NEAR)
-            moves = torch.zeros_like(boxes)
-            moves[is_near] = _CODER.encode_single(objects[nearest], boxes[is_near])
+            boxes = torch.cat([objects, example["proposals"][: self.max_proposals]])
+            ious = box_iou(boxes, objects)
+            is_near, nearest, near_labels = nearest_object(ious, labels, _NEAR)
+            deltas = torch.zeros_like(boxes)
+            deltas[is_near] = _CODER.encode_single(objects[nearest], boxes[is_near])
             features = self.describe(self.warped(example["photo"], boxes))
-            rows.append(
-                (features, by_class(overlaps, labels, self.num_classes), near_labels, moves)
-            )
-        features, overlaps, labels, moves = map(torch.cat, zip(*rows, strict=True))
-        self.fit_svms(features, overlaps >= _POSITIVE, overlaps < _NEGATIVE, seed)
-        each = [labels == label for label in range(1, self.num_classes + 1)]
-        self.regressors = torch.stack([_svm.ridge(features[own], moves[own], 1) for own in each])
+            rows.append((features, by_class(ious, labels, self.num_classes), near_labels, deltas))
+        features, ious, labels, deltas = map(torch.cat, zip(*rows, strict=True))
+        self.fit_svms(features, ious >= _POSITIVE, ious < _NEGATIVE, seed)
+        by_label = [labels == label for label in range(1, self.num_classes + 1)]
+        regressors = [linear.ridge(features[mask], deltas[mask], 1) for mask in by_label]
+        self.regressors = torch.stack(regressors)
 
     def detect(self, photo: Tensor, proposals: Tensor) -> Detections:
         features = self.describe(self.warped(photo, proposals))
-        places, kinds, scores = self.best(features, proposals)
-        boxes = proposals[places]
+        indices, classes, scores = self.best(features, proposals)
+        boxes = proposals[indices]
         if self.regress and len(boxes):
-            moves = torch.stack(list(map(_svm.apply, self.regressors[kinds], features[places])))
-            boxes = clip_boxes_to_image(_CODER.decode_single(moves, boxes), photo.shape[1:])
-        return {"boxes": boxes, "labels": kinds + 1, "scores": scores}
+            deltas = list(map(linear.apply, self.regressors[classes], features[indices]))
+            moved = _CODER.decode_single(torch.stack(deltas), boxes)
+            boxes = clip_boxes_to_image(moved, photo.shape[1:])
+        return {"boxes": boxes, "labels": classes + 1, "scores": scores}

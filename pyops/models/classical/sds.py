@@ -1,6 +1,7 @@
 """Simultaneous detection and segmentation (Hariharan et al., 2014), with no fine-tuning."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -10,17 +11,18 @@ from torch import Tensor
 from torchvision.models.detection.transform import resize_boxes
 
 import pyops
-from pyops.data.crops import boxes_round
-from pyops.models._resizing import nearest
-from pyops.models.base import BACKBONE, Detections, Example
-from pyops.models.classical import _svm
-from pyops.models.classical._pictures import reduced
-from pyops.models.classical._regions import RegionClassifier, by_class, nearest_object, with_context
+from pyops.models.classical import linear
+from pyops.models.classical.regions import RegionClassifier, by_class, nearest_object, with_context
+from pyops.models.common.crops import mask_boxes
+from pyops.models.common.model import BACKBONE, Detections, Example
+from pyops.models.common.opencv import reduced
+from pyops.models.common.resizing import nearest
 
 # The longer side at which regions are kept, and the coarse mask's.
 _SIZE, _COARSE = 320, 10
-# The overlaps from which a region is a positive, up to which a negative, and from which refined.
+# IoU thresholds: for a positive, for a negative, and for training the refinement.
 _POSITIVE, _NEGATIVE, _NEAR = 0.6, 0.2, 0.4
+_paste = partial(pyops.paste_masks, convention="detectron2")
 
 
 def _cut(masks: Tensor, boxes: Tensor, side: int) -> Tensor:
@@ -30,7 +32,7 @@ def _cut(masks: Tensor, boxes: Tensor, side: int) -> Tensor:
 
 
 def _means(maps: Tensor, superpixels: Tensor) -> Tensor:
-    """Of each of [N, H, W] maps in each superpixel."""
+    """The mean of each of [N, H, W] maps in each superpixel."""
     flat = superpixels.flatten()
     areas = flat.bincount()
     return torch.zeros(len(maps), len(areas)).index_add_(1, flat, maps.flatten(1).float()) / areas
@@ -43,28 +45,27 @@ class _Regions(NamedTuple):
     masks: Tensor
     boxes: Tensor
 
-    def some(self, places: Tensor) -> "_Regions":
-        return _Regions(self.superpixels, self.masks[places], self.boxes[places])
+    def select(self, indices: Tensor) -> "_Regions":
+        return _Regions(self.superpixels, self.masks[indices], self.boxes[indices])
 
 
-class _Lesson(NamedTuple):
+class _RefinementExamples(NamedTuple):
     """A photo's regions that nearly fit an object, and that object as cells and as superpixels."""
 
     inputs: Tensor
-    kinds: Tensor
+    classes: Tensor
     regions: _Regions
     cells: Tensor
-    shares: Tensor
+    coverage: Tensor
 
 
 class SDS(RegionClassifier):
     """A proposal's region is the superpixels that lie mostly in it. Examples also have "masks".
 
-    With `refine`, a 10 x 10 mask is regressed from the features, and each superpixel is then
+    With `refine`, a 10 x 10 mask is regressed from the features, and by_label superpixel is then
     classified by its mean of that mask and by whether the region had it.
     """
 
-    task = "instances"
     #: [classes, features + 101, 100], and the superpixels' [3].
     coarse: Tensor
     fine: Tensor
@@ -87,89 +88,83 @@ class SDS(RegionClassifier):
         small = reduced(photo, _SIZE)
         size = small.shape[1], small.shape[2]
         superpixels = torch.from_numpy(felzenszwalb(small.permute(1, 2, 0).numpy(), 100, 0.8, 20))
-        boxes = resize_boxes(proposals[: self.most], photo.shape[1:], size)
-        filled = pyops.paste_masks(
-            torch.ones(len(boxes), 8, 8), boxes, size, convention="detectron2"
-        )
+        boxes = resize_boxes(proposals[: self.max_proposals], photo.shape[1:], size)
+        filled = _paste(torch.ones(len(boxes), 8, 8), boxes, size)
         masks = (_means(filled, superpixels) > 0.8)[:, superpixels]
         if objects is not None:
             masks = torch.cat([nearest(objects.byte(), size).bool(), masks])
         masks = masks[masks.flatten(1).any(dim=1)]
-        return _Regions(superpixels, masks, boxes_round(masks))
+        return _Regions(superpixels, masks, mask_boxes(masks))
 
     def _features(self, photo: Tensor, regions: _Regions) -> Tensor:
-        """Of the box, and of the box with grey in place of all but the region."""
+        """The features of each box, and of the box with its background greyed out."""
         boxes = resize_boxes(regions.boxes, regions.superpixels.shape, photo.shape[1:])
-        pictures, inside = self.warped(photo, boxes), _cut(regions.masks, regions.boxes, self.side)
-        masked = torch.lerp(self.backbone.mean, pictures, inside[:, None])
-        return torch.cat([self.describe(pictures), self.describe(masked)], dim=1) / 2**0.5
+        crops, inside = self.warped(photo, boxes), _cut(regions.masks, regions.boxes, self.side)
+        masked = torch.lerp(self.backbone.mean, crops, inside[:, None])
+        return torch.cat([self.describe(crops), self.describe(masked)], dim=1) / 2**0.5
 
     def _with_shape(self, features: Tensor, regions: _Regions) -> Tensor:
         shapes = _cut(regions.masks, regions.boxes, _COARSE).flatten(1)
         return torch.cat([features, shapes / _COARSE], dim=1)
 
-    def _evidence(self, inputs: Tensor, kinds: Tensor, regions: _Regions) -> Tensor:
+    def _evidence(self, inputs: Tensor, classes: Tensor, regions: _Regions) -> Tensor:
         """For each region and superpixel: the coarse mask's mean, and whether it is inside."""
         coarse = torch.zeros(len(inputs), _COARSE**2)
-        for kind in kinds.unique():
-            coarse[kinds == kind] = _svm.apply(self.coarse[kind], inputs[kinds == kind]).clamp(0, 1)
-        pasted = pyops.paste_masks(
-            coarse.view(-1, _COARSE, _COARSE),
-            with_context(regions.boxes),
-            regions.superpixels.shape,
-            None,
-            convention="detectron2",
-        )
-        return torch.stack([_means(own, regions.superpixels) for own in (pasted, regions.masks)], 2)
+        for index in classes.unique():
+            coarse[classes == index] = linear.apply(self.coarse[index], inputs[classes == index])
+        coarse = coarse.clamp(0, 1).view(-1, _COARSE, _COARSE)
+        pasted = _paste(coarse, with_context(regions.boxes), regions.superpixels.shape, None)
+        return torch.stack([_means(x, regions.superpixels) for x in (pasted, regions.masks)], 2)
 
     @torch.no_grad()
     def fit(self, examples: Sequence[Example], seed: int) -> None:
-        rows, lessons = [], []
+        rows, refinements = [], []
         for example in examples:
             photo, labels = example["photo"], example["labels"]
             regions = self._regions(photo, example["proposals"], example["masks"])
             objects = nearest(example["masks"].byte(), regions.superpixels.shape)
             features = self._features(photo, regions)
-            overlaps = pyops.mask_iou(regions.masks, objects)
-            rows.append((features, by_class(overlaps, labels, self.num_classes)))
+            ious = pyops.mask_iou(regions.masks, objects)
+            rows.append((features, by_class(ious, labels, self.num_classes)))
             # An object's own mask would teach that regions need no refinement.
-            is_near, closest, _ = nearest_object(overlaps * (overlaps < 1), labels, _NEAR)
-            near, truth = regions.some(is_near), objects[closest]
+            is_near, closest, _ = nearest_object(ious * (ious < 1), labels, _NEAR)
+            near, truth = regions.select(is_near), objects[closest]
             inputs = self._with_shape(features[is_near], near)
-            wanted = _cut(truth, near.boxes, _COARSE).flatten(1), _means(truth, near.superpixels)
-            lessons.append(_Lesson(inputs, labels[closest] - 1, near, *wanted))
-        features, overlaps = map(torch.cat, zip(*rows, strict=True))
-        self.fit_svms(features, overlaps >= _POSITIVE, overlaps < _NEGATIVE, seed)
-        self._fit_refinement(lessons)
+            targets = _cut(truth, near.boxes, _COARSE).flatten(1), _means(truth, near.superpixels)
+            refinements.append(_RefinementExamples(inputs, labels[closest] - 1, near, *targets))
+        features, ious = map(torch.cat, zip(*rows, strict=True))
+        self.fit_svms(features, ious >= _POSITIVE, ious < _NEGATIVE, seed)
+        self._fit_refinement(refinements)
 
-    def _fit_refinement(self, lessons: list[_Lesson]) -> None:
-        rows = [(own.inputs, own.kinds, own.cells) for own in lessons]
-        inputs, kinds, cells = map(torch.cat, zip(*rows, strict=True))
-        each = [kinds == kind for kind in range(self.num_classes)]
-        self.coarse = torch.stack([_svm.ridge(inputs[own], cells[own], 1) for own in each])
-        evidence = torch.cat([self._evidence(*own[:3]).flatten(0, 1) for own in lessons])
+    def _fit_refinement(self, refinements: list[_RefinementExamples]) -> None:
+        rows = [(part.inputs, part.classes, part.cells) for part in refinements]
+        inputs, classes, cells = map(torch.cat, zip(*rows, strict=True))
+        by_label = [classes == index for index in range(self.num_classes)]
+        self.coarse = torch.stack([linear.ridge(inputs[mask], cells[mask], 1) for mask in by_label])
+        evidence = torch.cat([self._evidence(*part[:3]).flatten(0, 1) for part in refinements])
         is_touched = evidence.sum(dim=1) > 0
-        wanted = torch.cat([own.shares.flatten() for own in lessons])[is_touched] > 0.5
-        if len(wanted.unique()) == 2:
-            fitted = LogisticRegression().fit(evidence[is_touched].numpy(), wanted.numpy())
+        targets = torch.cat([part.coverage.flatten() for part in refinements])[is_touched] > 0.5
+        if len(targets.unique()) == 2:
+            fitted = LogisticRegression().fit(evidence[is_touched].numpy(), targets.numpy())
             self.fine = torch.tensor([*fitted.coef_[0], *fitted.intercept_]).float()
 
     def detect(self, photo: Tensor, proposals: Tensor) -> Detections:
         regions = self._regions(photo, proposals)
         features = self._features(photo, regions)
-        places, kinds, scores = self.best(features, regions.boxes)
-        regions = regions.some(places)
+        indices, classes, scores = self.best(features, regions.boxes)
+        regions = regions.select(indices)
         masks = regions.masks
         if self.refine:
-            evidence = self._evidence(self._with_shape(features[places], regions), kinds, regions)
-            is_in = (_svm.apply(self.fine, evidence) > 0) & (evidence.sum(dim=2) > 0)
+            inputs = self._with_shape(features[indices], regions)
+            evidence = self._evidence(inputs, classes, regions)
+            is_in = (linear.apply(self.fine, evidence) > 0) & (evidence.sum(dim=2) > 0)
             # Where nothing is left, as for a class with too few examples, the region stays.
             masks = is_in[:, regions.superpixels].where(is_in.any(dim=1)[:, None, None], masks)
         size = photo.shape[1:]
         whole = torch.tensor([0.0, 0, size[1], size[0]]).expand(len(masks), 4)
         return {
-            "boxes": resize_boxes(boxes_round(masks), masks.shape[1:], size),
-            "labels": kinds + 1,
+            "boxes": resize_boxes(mask_boxes(masks), masks.shape[1:], size),
+            "labels": classes + 1,
             "scores": scores,
             "masks": pyops.paste_masks_rle(masks.float(), whole, size, convention="detectron2"),
         }

@@ -1,0 +1,1 @@
+"""What the tasks share: base classes, protocols, backbones, crops and drawing."""

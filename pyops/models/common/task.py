@@ -1,0 +1,107 @@
+"""What the engine asks of a task.
+
+A task's data class is a frozen dataclass of what a model knows about its labels, such as the class
+names. A run's recipe saves its fields as JSON. It implements the protocols that its models need.
+"""
+
+import random
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol, Self
+
+from torch import Tensor
+
+from pyops.models.common.dataset import DatasetOptions
+from pyops.models.common.model import Example
+
+#: One entry of a JSON list, such as a COCO result or a row of a table.
+Record = dict[str, Any]
+
+
+class Data(Protocol):
+    def samples(self, dataset: DatasetOptions) -> Sequence[Any]:
+        """Opens a labelled dataset, and matches its labels to the model's."""
+
+
+class TrainingData(Data, Protocol):
+    @classmethod
+    def survey(cls, dataset: DatasetOptions, crop: int) -> Self:
+        """Reads every training label, so that a wrong one is found before training starts."""
+
+    def describe(self) -> str:
+        """How the labels were understood."""
+
+    def model_options(self) -> dict[str, Any]:
+        """The options of the model that the labels decide."""
+
+    def example(self, sample: Any, rng: random.Random) -> Example:
+        """A training example, cropped and augmented."""
+
+
+class ReadyData(Data, Protocol):
+    @classmethod
+    def from_model(cls, model: Any) -> Self:
+        """For a model that needs no training run."""
+
+
+@dataclass(frozen=True)
+class Prompts:
+    """What the user gives beside a photo. Positions are in its pixels."""
+
+    boxes: Tensor | None = None
+    #: The category of each box, if the boxes are from a COCO file.
+    category_ids: Sequence[Any] | None = None
+    #: [P, 3]: x, y, and 1 for a point on the object or 0 for one beside it.
+    points: Tensor | None = None
+    mask: Path | None = None
+    texts: Sequence[str] = ()
+    min_score: float = 0.5
+
+
+@dataclass(frozen=True)
+class Report:
+    """A model's scores, beside those of a baseline that never looks at the photo."""
+
+    method: str
+    scores: dict[str, float]
+    baseline: str
+    baseline_scores: dict[str, float]
+    #: For each class or keypoint, its "name" and scores.
+    classes: list[Record] = field(default_factory=list)
+    #: Rows are true classes.
+    confusion_matrix: list[list[int]] | None = None
+
+
+@dataclass(frozen=True)
+class Prediction:
+    overlay: Tensor
+    records: list[Record]
+    #: Images to save, by their paths in the results' folder. {} stands for the photo's name.
+    maps: dict[str, Tensor] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Task:
+    """The first argument of `evaluate`, `predict`, `initialize` and `export` is a `data` object."""
+
+    data: type[Any]
+    evaluate: Callable[[Any, Any, Sequence[Any]], Report]
+    predict: Callable[[Any, Any, Path, Prompts], Prediction]
+    #: The task-specific options of the commands that apply to it.
+    options: tuple[str, ...]
+    default_crop: int = 640
+    #: Sets what a new model takes from the training labels.
+    initialize: Callable[[Any, Any], None] | None = None
+    #: Raises if no photo could be predicted with these prompts.
+    check_prompts: Callable[[Prompts], None] | None = None
+    #: From all records and the results' folder: more JSON files to save there, by name.
+    export: Callable[[Any, list[Record], Path], dict[str, Any]] | None = None
+
+
+def rows_of(**columns: Sequence[Any]) -> list[Record]:
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+
+def first_few(names: Sequence[str]) -> str:
+    return ", ".join(names if len(names) <= 20 else [*names[:20], "..."])

@@ -1,0 +1,1 @@
+"""Object detection: boxes and categories, with or without masks or keypoints."""

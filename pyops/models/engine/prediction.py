@@ -1,0 +1,135 @@
+"""Running a model on photos, and saving what it finds."""
+
+import contextlib
+import dataclasses
+import json
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from pyops import _files
+from pyops.data import folders
+from pyops.data.coco import CocoFile, read_json, reading
+from pyops.data.images import list_images
+from pyops.data.source import require_size
+from pyops.models.common.progress import track
+from pyops.models.common.task import Prediction, Prompts, Record
+from pyops.models.detection.data import Scene
+from pyops.models.engine.opening import open_model
+
+
+class Results(NamedTuple):
+    folder: Path
+    #: What results.json holds.
+    records: list[Record]
+    #: The message for each photo that was passed over.
+    errors: dict[Path, str]
+
+
+def _rows(name: str, form: str, given: Any) -> Tensor:
+    width = len(form.split(","))
+    with contextlib.suppress(ValueError, TypeError):
+        rows = torch.tensor(np.array([] if given is None else given, np.float32, ndmin=1))
+        if rows.numel() == 0 or (rows.shape[-1] == width and rows.isfinite().all()):
+            return rows.reshape(-1, width)
+    raise ValueError(f"--{name} must be {form} in finite numbers, got {given}")
+
+
+def _prompts(options: dict[str, Any]) -> Prompts:
+    boxes = _rows("box", "X1,Y1,X2,Y2", options.get("box"))
+    if wrong := boxes[(boxes[:, 2:] <= boxes[:, :2]).any(dim=1)].tolist():
+        raise ValueError(f"--box must be X1,Y1,X2,Y2, with X1 < X2 and Y1 < Y2, got {wrong[0]}")
+    points = [[*xy, 1] for xy in _rows("point", "X,Y", options.get("point")).tolist()]
+    points += [[*xy, 0] for xy in _rows("negative-point", "X,Y", options.get("negative_point"))]
+    return Prompts(
+        boxes=boxes if len(boxes) else None,
+        points=torch.tensor(points) if points else None,
+        mask=Path(options["mask"]) if options.get("mask") else None,
+        texts=options.get("text") or (),
+        min_score=options.get("min_score", Prompts.min_score),
+    )
+
+
+def _find_photos(paths: list[Path], depths: Path | str | None) -> dict[Path, Path]:
+    """Each photo, and its path below the folder that holds them all."""
+    photos = [file for path in paths for file in (list_images(path) if path.is_dir() else [path])]
+    if depths:  # Depth maps often lie beside their photos.
+        maps = {path.resolve() for path in folders.by_name(Path(depths)).values()}
+        if not (photos := [photo for photo in photos if photo.resolve() not in maps]):
+            raise ValueError(f"there are only depth maps in {paths[0]}")
+    root = os.path.commonpath([Path(os.path.abspath(photo)).parent for photo in photos])
+    return {photo: Path(os.path.relpath(photo, root)) for photo in photos}
+
+
+def _read_listing(boxes: Path | str | None, ids: Path | str | None) -> CocoFile | None:
+    if not ids:
+        return CocoFile.read(Path(boxes)) if boxes else None
+    with reading(ids, "the file"):
+        images = read_json(Path(ids))["images"]
+    return CocoFile.of({"images": images, "annotations": [], "categories": []}, Path(ids))
+
+
+def _save_images(prediction: Prediction, folder: Path, name: Path) -> Record:
+    """Returns the map's path as a field for the photo's records."""
+    overlay = (prediction.overlay * 255).round().byte().permute(1, 2, 0)
+    for pattern, pixels in {"{}.overlay.jpg": overlay, **prediction.maps}.items():
+        (path := folder / pattern.format(name)).parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels.numpy()).save(path, quality=92 if pixels is overlay else None)
+    return {"map": str(path)} if prediction.maps else {}
+
+
+def predict(
+    model: Path | str,
+    photos: Path | str | Sequence[Path | str],
+    *,
+    output: Path | str = "results",
+    model_options: dict[str, Any] | None = None,
+    device: str | None = None,
+    log: Callable[[str], None] = print,
+    **options: Any,
+) -> Results:
+    """Does what `pyops predict` does. `options` are the command's, with underscores."""
+    boxes, ids, prompts = options.get("boxes"), options.get("ids"), _prompts(options)
+    if boxes and (ids or prompts.boxes is not None):
+        raise ValueError("--boxes gives the boxes and the ids, so leave out --box and --ids")
+    name, network, task, data = open_model(model, model_options, device, options, prompts)
+    paths = list(map(Path, [photos] if isinstance(photos, Path | str) else photos))
+    names, listing = _find_photos(paths, options.get("depths")), _read_listing(boxes, ids)
+    entries = {entry.name: entry for entry in listing.entries} if listing else {}
+    folder = next(_files.numbered(Path(output), name))
+    folder.mkdir(parents=True)
+
+    def predict_photo(photo: Path) -> list[Record]:
+        fields, given = dict[str, Any](file_name=str(photo)), prompts
+        if listing:
+            entry = folders.listed_under(entries, photo, listing.path)
+            require_size(photo, entry.size, listing.path)
+            fields["image_id"] = entry.id
+            if boxes:
+                corners, categories = Scene(photo, listing, entry).objects()
+                given = dataclasses.replace(prompts, boxes=corners, category_ids=categories)
+        with torch.inference_mode():
+            prediction = task.predict(data, network, photo, given)
+        fields |= _save_images(prediction, folder, names[photo])
+        return [fields | record for record in prediction.records]
+
+    results = Results(folder, [], {})
+    try:
+        for photo in track(list(names)):
+            try:
+                results.records.extend(predict_photo(photo))
+            except ValueError as error:
+                results.errors[photo] = str(error)
+                log(f"error: {error}")
+    finally:  # An interrupted call keeps what it has found.
+        exported = task.export(data, results.records, folder) if task.export else {}
+        for file_name, content in {"results.json": results.records, **exported}.items():
+            with _files.replacing(folder / file_name) as file:
+                file.write(json.dumps(content).encode())
+    return results

@@ -1,0 +1,1 @@
+"""Panoptic segmentation: one partition of a photo into things and stuff."""

@@ -1,0 +1,1 @@
+"""Top-down pose estimation: the keypoints of people whose boxes are known."""

@@ -1,0 +1,1 @@
+"""Pretrained models that answer prompts: SAM for masks, and CLIP for labels."""

@@ -1,0 +1,92 @@
+"""SAM's masks for prompts, and CLIP's labels for a photo or its boxes."""
+
+import collections
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torchvision.ops import box_convert
+
+import pyops
+from pyops.data.images import read_photo, read_values
+from pyops.data.source import require_size
+from pyops.models.common import crops, drawing
+from pyops.models.common.progress import track
+from pyops.models.common.task import Prediction, Prompts, Report, Task, rows_of
+from pyops.models.detection import task as detection
+from pyops.models.detection.data import AllBoxesData, MaskData, Scene
+from pyops.models.prompted.clip import CLIP
+from pyops.models.prompted.sam import SAM
+
+
+def predict_masks(data: MaskData, model: SAM, photo: Path, prompts: Prompts) -> Prediction:
+    """Without prompts, SAM segments each object that its detector finds."""
+    if prompts.boxes is None and prompts.points is None and prompts.mask is None:
+        model.min_score = max(model.min_score, prompts.min_score)  # Saves making unwanted masks.
+        return detection.predict(data, model, photo, prompts)
+    image, given = read_photo(photo), dict[str, Any](boxes=prompts.boxes)
+    if prompts.points is not None:
+        given |= {"points": prompts.points[None, :, :2], "positive": prompts.points[None, :, 2]}
+    if prompts.mask is not None:
+        earlier = read_values(prompts.mask) > 0
+        require_size(photo, (earlier.shape[0], earlier.shape[1]), prompts.mask)
+        given["masks"] = earlier[None]
+    masks, scores, _ = model.segment(model.embed(image.to(model.device)), **given)
+    records = rows_of(
+        bbox=box_convert(crops.mask_boxes(masks), "xyxy", "xywh").tolist(),
+        score=scores.tolist(),
+        segmentation=[rle | {"counts": rle["counts"].decode()} for rle in pyops.encode_rle(masks)],
+    )
+    union = masks.any(dim=0).cpu().to(torch.uint8) * 255
+    return Prediction(drawing.objects_on(image, records), records, {"{}.mask.png": union})
+
+
+def evaluate_labels(data: AllBoxesData, model: CLIP, scenes: Sequence[Scene]) -> Report:
+    names = scenes[0].category_names()
+    indices = {category: index for index, category in enumerate(names)}
+    texts, predicted, targets = model.embed_texts(list(names.values())), [], []
+    for scene in track(scenes):
+        boxes, categories = scene.objects()
+        image = read_photo(scene.photo).to(model.device)
+        predicted += model.predict([image], texts, [boxes])[0].argmax(dim=1).tolist()
+        targets += [indices[category] for category in categories]
+    if not targets:
+        raise ValueError(f"{scenes[0].file.path} has no box on these photos")
+    matrix = pyops.confusion_matrix(torch.tensor(predicted), torch.tensor(targets), len(names))
+    counts, totals = collections.Counter(targets), matrix.sum(dim=1)
+    accuracy = matrix.diagonal() / totals
+    rows = rows_of(name=list(names.values()), accuracy=accuracy.tolist(), boxes=totals.tolist())
+    return Report(
+        "of the true boxes, with the categories' names as texts; mean is over categories",
+        {"accuracy": float(matrix.trace() / len(targets)), "mean": float(accuracy.nanmean())},
+        "the commonest category",
+        {"accuracy": max(counts.values()) / len(targets), "mean": 1 / len(counts)},
+        [row for row in rows if row["boxes"]],
+    )
+
+
+def _check_texts(prompts: Prompts) -> None:
+    if not 2 <= len(prompts.texts) == len(set(prompts.texts)):
+        raise ValueError("give --text for each of at least two labels, which must differ")
+
+
+def predict_labels(data: AllBoxesData, model: CLIP, photo: Path, prompts: Prompts) -> Prediction:
+    image, boxes, texts = read_photo(photo), prompts.boxes, prompts.texts
+    scores = model.predict([image.to(model.device)], texts, None if boxes is None else [boxes])[0]
+    boxes = crops.whole_box(image) if boxes is None else boxes
+    records = rows_of(
+        bbox=box_convert(boxes, "xyxy", "xywh").tolist(),
+        name=[texts[index] for index in scores.argmax(dim=1).tolist()],
+        score=scores.amax(dim=1).tolist(),
+        scores=[dict(zip(texts, row, strict=True)) for row in scores.tolist()],
+    )
+    return Prediction(drawing.objects_on(image, records), records)
+
+
+_SAM_OPTIONS = "min_score", "ids", "boxes", "box", "point", "negative_point", "mask"
+_CLIP_OPTIONS = "text", "boxes", "box", "ids"
+PROMPTED_MASKS = Task(MaskData, detection.evaluate, predict_masks, _SAM_OPTIONS)
+ZERO_SHOT_LABELS = Task(
+    AllBoxesData, evaluate_labels, predict_labels, _CLIP_OPTIONS, check_prompts=_check_texts
+)

@@ -1,1 +1,0 @@
-"""The one trainer, and the runs and checkpoints that it leaves."""
