@@ -96,5 +96,12 @@ def evaluate_templates(data: TemplateData, model: Model, scenes: Sequence[Scene]
 
 _CLUSTERING_OPTIONS = "class_names", "ignore_label"
 _TEMPLATE_OPTIONS = "class_names", "min_score", "ids", "depths"
-CLUSTERING = Task(ClusteringData, evaluate_clusters, predict_clusters, _CLUSTERING_OPTIONS, 256)
+CLUSTERING = Task(
+    ClusteringData,
+    evaluate_clusters,
+    predict_clusters,
+    _CLUSTERING_OPTIONS,
+    "best_match_iou",
+    default_crop=256,
+)
 TEMPLATES = Task(TemplateData, evaluate_templates, detection.predict, _TEMPLATE_OPTIONS)

@@ -35,6 +35,9 @@ class TrainingData(Data, Protocol):
     def model_options(self) -> dict[str, Any]:
         """The options of the model that the labels decide."""
 
+    def output_names(self) -> list[str]:
+        """What the model's outputs stand for, in order: its classes, then any keypoints."""
+
     def example(self, sample: Any, rng: random.Random) -> Example:
         """A training example, cropped and augmented."""
 
@@ -90,6 +93,9 @@ class Task:
     predict: Callable[[Any, Any, Path, Prompts], Prediction]
     #: The task-specific options of the commands that apply to it.
     options: tuple[str, ...]
+    #: The score by which validation picks the best checkpoint.
+    main_score: str = "box_ap"
+    lower_is_better: bool = False
     default_crop: int = 640
     #: Sets what a new model takes from the training labels.
     initialize: Callable[[Any, Any], None] | None = None

@@ -58,6 +58,9 @@ class DepthData:
     def model_options(self) -> dict[str, Any]:
         return {}
 
+    def output_names(self) -> list[str]:
+        return []
+
     def samples(self, dataset: DatasetOptions) -> list[Sample]:
         return [Sample(*pair) for pair in dataset.source.pairs()]
 

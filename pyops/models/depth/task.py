@@ -25,7 +25,8 @@ def _estimate(data: DepthData, model: Depth, image: Tensor) -> Tensor:
 
 
 def evaluate(data: DepthData, model: Depth, samples: Sequence[Sample]) -> Report:
-    metric, baseline = DepthErrors(model.alignment), DepthErrors(model.alignment)
+    metric = DepthErrors(model.alignment, sync_on_compute=False)
+    baseline = metric.clone()
     mean_map = torch.tensor(data.mean_map)[None, None]
     for sample in track(samples):
         target = read_depth(sample.depth)[None]
@@ -47,4 +48,13 @@ def predict(data: DepthData, model: Depth, photo: Path, prompts: Prompts) -> Pre
     return Prediction(drawing.depth_on(image, depth), [record], {"{}.depth.tif": depth})
 
 
-DEPTH = Task(DepthData, evaluate, predict, ("align",), default_crop=192, initialize=_set_unit)
+DEPTH = Task(
+    DepthData,
+    evaluate,
+    predict,
+    ("align",),
+    "abs_rel",
+    lower_is_better=True,
+    default_crop=192,
+    initialize=_set_unit,
+)

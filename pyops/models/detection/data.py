@@ -137,6 +137,9 @@ class BoxData:
     def model_options(self) -> dict[str, Any]:
         return {"num_classes": len(self.categories), "size": self.crop}
 
+    def output_names(self) -> list[str]:
+        return self.names
+
     def labels(self, file: CocoFile) -> dict[int, int]:
         """The model's label for each of the file's category ids, matched by name."""
         return file.matching(self.categories, self.names)
@@ -229,6 +232,9 @@ class KeypointData(BoxData):
 
     def model_options(self) -> dict[str, Any]:
         return super().model_options() | {"num_keypoints": len(self.keypoints)}
+
+    def output_names(self) -> list[str]:
+        return self.names + self.keypoints
 
     def samples(self, dataset: DatasetOptions) -> Sequence[Scene]:
         scenes = super().samples(dataset)

@@ -105,5 +105,5 @@ def predict(data: BoxData, model: Model, photo: Path, prompts: Prompts) -> Predi
 
 
 BOXES = Task(BoxData, evaluate, predict, ("class_names", "augment", "min_score", "ids"))
-MASKS = Task(MaskData, evaluate, predict, BOXES.options)
-POSES = Task(KeypointData, evaluate, predict, ("augment", "min_score", "ids"))
+MASKS = Task(MaskData, evaluate, predict, BOXES.options, "mask_ap")
+POSES = Task(KeypointData, evaluate, predict, ("augment", "min_score", "ids"), "keypoint_ap")

@@ -58,6 +58,9 @@ class PanopticData(BoxData):
     def model_options(self) -> dict[str, Any]:
         return super().model_options() | {"num_stuff": len(self.stuff)}
 
+    def output_names(self) -> list[str]:
+        return self.names + self.stuff_names
+
     def segment_labels(self, file: CocoFile) -> dict[int, int]:
         """`labels`, for things and stuff."""
         return file.matching(self.categories + self.stuff, self.names + self.stuff_names)

@@ -37,7 +37,8 @@ def evaluate(data: PanopticData, model: Model, scenes: Sequence[Scene]) -> Repor
     category_ids = {label: key for key, label in data.segment_labels(file).items()}
     commonest = category_ids.get(len(data.categories) + 1 + data.commonest)
     with reading(file.path, "a category"):
-        metric, baseline_metric = PanopticQuality(categories), PanopticQuality(categories)
+        metric = PanopticQuality(categories, sync_on_compute=False)
+    baseline_metric = metric.clone()
     for scene in track(scenes):
         found = detect(data, model, scene.photo, read_photo(scene.photo))
         predicted = [category_ids.get(label) for label in found["labels"].tolist()]
@@ -84,4 +85,4 @@ def _export(data: PanopticData, records: list[Record], folder: Path) -> dict[str
     return {"panoptic.json": {"annotations": annotations, "categories": categories}}
 
 
-PANOPTIC = Task(PanopticData, evaluate, predict, ("augment", "ids"), export=_export)
+PANOPTIC = Task(PanopticData, evaluate, predict, ("augment", "ids"), "pq", export=_export)

@@ -124,6 +124,9 @@ class PoseData:
     def model_options(self) -> dict[str, Any]:
         return {"num_keypoints": len(self.names)}
 
+    def output_names(self) -> list[str]:
+        return self.names
+
     def samples(self, dataset: DatasetOptions) -> list[Person]:
         return _read_people(dataset, self.names)[0]
 

@@ -27,7 +27,8 @@ def _estimate(data: PoseData, model: Model, image: Tensor, boxes: Tensor) -> tup
 
 
 def evaluate(data: PoseData, model: Model, samples: Sequence[Person]) -> Report:
-    metric, baseline_metric = KeypointAccuracy(data.sigmas), KeypointAccuracy(data.sigmas)
+    metric = KeypointAccuracy(data.sigmas, sync_on_compute=False)
+    baseline_metric = metric.clone()
     for photo, group in itertools.groupby(track(samples), lambda person: person.photo):
         people = list(group)
         boxes = torch.stack([person.box for person in people])
@@ -69,4 +70,4 @@ def predict(data: PoseData, model: Model, photo: Path, prompts: Prompts) -> Pred
     return Prediction(drawing.objects_on(image, records, data.skeleton), records)
 
 
-POSE = Task(PoseData, evaluate, predict, ("boxes", "box", "ids"), default_crop=160)
+POSE = Task(PoseData, evaluate, predict, ("boxes", "box", "ids"), "oks", default_crop=160)

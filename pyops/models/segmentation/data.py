@@ -86,6 +86,9 @@ class SegmentationData:
     def model_options(self) -> dict[str, Any]:
         return {"num_classes": len(self.values)}
 
+    def output_names(self) -> list[str]:
+        return self.names
+
     def samples(self, dataset: DatasetOptions) -> list[Sample]:
         data = replace(self, ignored=sorted({*self.ignored, *(dataset.ignore_label or ())}))
         return [Sample(item.photo, item, data) for item in labelled_photos(dataset.source)[0]]

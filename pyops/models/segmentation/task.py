@@ -32,7 +32,8 @@ def _logits(data: SegmentationData, model: Segmenter, image: Tensor) -> Tensor:
 
 def evaluate(data: SegmentationData, model: Segmenter, samples: Sequence[Sample]) -> Report:
     count = len(data.names)
-    metric, baseline_metric = [MeanIoU(count, IGNORED).to(model.device) for _ in range(2)]
+    metric = MeanIoU(count, IGNORED, sync_on_compute=False).to(model.device)
+    baseline_metric = metric.clone()
     layout = torch.eye(count)[torch.tensor([data.layout])].movedim(-1, 1).to(model.device)
     for sample in track(samples):
         target = sample.read()[0][None].to(model.device)
@@ -79,4 +80,12 @@ def label_map_prediction(
 
 
 _OPTIONS = "class_names", "ignore_label", "confusion_matrix"
-SEGMENTATION = Task(SegmentationData, evaluate, predict, _OPTIONS, 256, _set_class_weights)
+SEGMENTATION = Task(
+    SegmentationData,
+    evaluate,
+    predict,
+    _OPTIONS,
+    "mean_iou",
+    default_crop=256,
+    initialize=_set_class_weights,
+)
