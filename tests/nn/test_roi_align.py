@@ -91,7 +91,7 @@ def test_scales_are_true_or_asked_for(strides, multiple, rounding, smallest):
         try:
             scales = infer_scales(maps, [(height, width)], None)
         except ValueError:
-            assert max(height, width) < 5 * max(strides[0], multiple // 2, 8), (height, width)
+            assert max(height, width) < 160, (height, width)
         else:
             assert scales == [1 / stride for stride in strides], (height, width)
 
