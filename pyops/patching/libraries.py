@@ -39,6 +39,8 @@ LIBRARIES = {
         "5.0",
         "5.27",
         (
+            "Deformable DETR, Grounding DINO, RT-DETR, D-FINE, Mask2Former, OneFormer and the "
+            "other models with deformable attention",
             "SegFormer, UperNet, DPT, BEiT and the other semantic segmenters",
             "the image processors of those, ViTPose, SAM and SAM 2",
         ),

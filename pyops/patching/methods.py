@@ -24,7 +24,7 @@ def or_stock(ours: Function, theirs: Function) -> Function:
         result = ours(*args, **kwargs) if kernels_take(args, kwargs) else NotImplemented
         return theirs(*args, **kwargs) if result is NotImplemented else result
 
-    return with_its_own_code(call, theirs.__name__)
+    return with_its_own_code(call, getattr(theirs, "__name__", "call"))
 
 
 def _replacement(stock: Function, swaps: Sequence[Swap]) -> Function:

@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+import pyops
+from tests.helpers import assert_same
 from tests.ops.samples import random_boxes
 from tests.patching import detectors
 from tests.patching.examples.detectron2 import build
@@ -10,6 +12,7 @@ from tests.patching.pairs import called_operators, stock_and_patched
 
 pytest.importorskip("detectron2.modeling")
 
+from detectron2.layers import ROIAlign
 from detectron2.modeling.poolers import ROIPooler
 from detectron2.structures import BitMasks, Boxes, Instances
 from detectron2.utils.events import EventStorage
@@ -36,6 +39,29 @@ def test_poolers(kind, strides):
     assert not [
         name for name in called_operators(patched, maps, boxes) if name.startswith("torchvision")
     ]
+
+
+@pytest.mark.parametrize("is_hooked_later", [False, True])
+def test_hooks_on_the_levels(is_hooked_later):
+    poolers = stock_and_patched(ROIPooler(3, [1 / 4, 1 / 8], 0, "ROIAlignV2"))
+    for pooler in poolers:
+        pooler.level_poolers[0].register_forward_hook(lambda *args: args[-1] + 1)
+    if not is_hooked_later:
+        report = pyops.patch(poolers[1])
+        assert [entry.reason for entry in report.entries] == ["its levels have hooks", None, None]
+    arguments = (
+        [torch.randn(1, 2, 16, 16), torch.randn(1, 2, 8, 8)],
+        [Boxes(random_boxes(5, 64, 64))],
+    )
+    torch.testing.assert_close(*[pooler(*arguments) for pooler in poolers])
+
+
+@pytest.mark.filterwarnings("ignore:.*quantize_per_tensor")
+def test_integer_boxes_and_quantized_maps():
+    maps, rois = torch.rand(1, 2, 8, 8), torch.tensor([[0, 1, 1, 6, 7]])
+    quantized = torch.quantize_per_tensor(maps, 0.01, 0, torch.quint8)
+    for arguments in (maps, rois), (quantized, rois.float()):
+        assert_same(*[own(*arguments) for own in stock_and_patched(ROIAlign(2, 0.5, 2))])
 
 
 def test_losses_and_gradients():

@@ -16,13 +16,7 @@ import pyops
 from pyops.patching import checks, inputs, libraries
 from pyops.patching.parts import find_parts
 from tests.helpers import Recorder
-from tests.patching.examples import all_examples
-
-
-@functools.cache
-def _built(example):
-    pytest.importorskip(example.library)
-    return example.build()
+from tests.patching.examples import all_examples, built
 
 
 @pytest.fixture(params=all_examples(), ids=lambda example: example.name)
@@ -31,7 +25,7 @@ def example(request):
 
 
 def fresh(example):
-    return copy.deepcopy(_built(example))
+    return copy.deepcopy(built(example))
 
 
 def patched(example):

@@ -2,13 +2,16 @@
 
 import copy
 import functools
+import inspect
 import io
 import pickle
+import textwrap
 
 import pytest
 import torch
 import torchvision
-from torchvision.models.detection import roi_heads, transform
+from torchvision.models.detection import roi_heads, rpn, transform
+from torchvision.ops import boxes
 
 import pyops
 from tests.helpers import assert_same, on_two_ranks, run_python
@@ -16,6 +19,7 @@ from tests.patching import detectors
 from tests.patching.examples.torchvision import rcnn
 
 IMAGES, TARGETS = detectors.generated()
+RPN, TRANSFORM = rpn.RegionProposalNetwork, transform.GeneralizedRCNNTransform
 
 
 @pytest.fixture
@@ -33,8 +37,56 @@ def test_the_report(model):
         "  roi_heads.box_roi_pool   multi-scale RoIAlign",
         "  roi_heads.mask_roi_pool  multi-scale RoIAlign",
     ]
-    assert len(pyops.patch(detectors.small("FasterRCNN")).changed) == 3
-    assert "nothing was swapped" in str(pyops.patch(torch.nn.Linear(1, 1)))
+    model.roi_heads.mask_roi_pool = model.roi_heads.mask_predictor = None  # Faster R-CNN
+    assert len(pyops.patch(model).changed) == 3
+
+
+def test_with_nothing_to_swap_it_names_the_families_that_it_knows():
+    report = str(pyops.patch(torch.nn.Linear(1, 1)))
+    assert report.startswith("pyops: nothing was swapped")
+    assert all(family in report for family in ("RetinaNet", "Deformable DETR", "PanopticFPN"))
+
+
+def test_an_option_without_effect_is_named(model):
+    assert pyops.patch(model, masks="rle").notes == ()
+    report = pyops.patch(model, logits="low_res")
+    assert str(report).splitlines()[-1] == "logits='low_res' has no effect on this model."
+    assert "masks='rle' has no effect" in str(pyops.patch(model.rpn, masks="rle"))
+
+
+@pytest.mark.parametrize("version", ["0.15.2", "0.99.0+cu130", "1.0.0"])
+def test_a_release_that_was_not_tested_is_named(model, monkeypatch, version):
+    monkeypatch.setattr(torchvision, "__version__", version)
+    (note,) = pyops.patch(model).notes
+    assert note.endswith(f"and this is torchvision {version}.")
+
+
+@pytest.mark.parametrize(
+    ("function", "old", "new", "difference"),
+    [
+        (RPN.filter_proposals, "box_ops.batched_nms", "box_ops.class_nms", "does not call"),
+        (boxes.batched_nms, "iou_threshold: float,", "iou_threshold, soft=False,", "parameters"),
+        (TRANSFORM.postprocess, "original_image_sizes", "sizes", "parameters"),
+    ],
+)
+def test_a_release_with_other_code_is_left_alone(
+    model, monkeypatch, function, old, new, difference
+):
+    source, module = textwrap.dedent(inspect.getsource(function)), inspect.getmodule(function)
+    assert old in source
+    defined = {}
+    exec(source.replace(old, new), vars(module), defined)
+    owner = {"filter_proposals": RPN, "postprocess": TRANSFORM}.get(function.__name__, module)
+    monkeypatch.setattr(owner, function.__name__, defined[function.__name__])
+    reason = pyops.patch(model).skipped[0].reason
+    assert reason.startswith(f"pyops does not recognise torchvision {torchvision.__version__}: ")
+    assert difference in reason
+
+
+def test_a_method_that_a_release_has_renamed(model, monkeypatch):
+    monkeypatch.delattr(RPN, "filter_proposals")
+    (entry,) = pyops.patch(model).skipped
+    assert entry.reason.endswith(f"it has no {RPN.__module__}.{RPN.__name__}.filter_proposals")
 
 
 def test_nothing_outside_the_instance_changes(model):
@@ -137,6 +189,16 @@ def test_replaced_library_code_is_reported(model, monkeypatch):
     monkeypatch.setattr(roi_heads.RoIHeads, "forward", lambda *args: None)
     reasons = [entry.reason for entry in pyops.patch(model).skipped]
     assert [reason.startswith("the program has replaced") for reason in reasons] == [True] * 3
+
+
+def test_a_name_replaced_after_compiling_is_honoured(monkeypatch):
+    module, arguments = torchvision.ops.RoIPool(1, 1), (torch.ones(1, 1, 2, 2), torch.zeros(1, 5))
+    pyops.patch(module)
+    compiled = torch.compile(module, fullgraph=True, backend="eager")
+    assert compiled(*arguments) == 1
+    library = inspect.getmodule(torchvision.ops.RoIPool)
+    monkeypatch.setattr(library, "roi_pool", lambda input, *rest: input.sum())
+    assert compiled(*arguments) == 4
 
 
 def test_hooks_still_run(model):

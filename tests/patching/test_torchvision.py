@@ -10,8 +10,9 @@ from torch._subclasses import FakeTensorMode
 import pyops
 from pyops.bench.cases.detectors import load_heads
 from pyops.patching.torchvision.detectors import _paste_probabilities
-from tests.helpers import FLOATS, Recorder, assert_same, export_to_onnx
+from tests.helpers import FLOATS, assert_same, export_to_onnx
 from tests.patching import detectors
+from tests.patching.examples.torchvision import rcnn
 from tests.patching.pairs import assert_same_training, called_operators, stock_and_patched
 
 real_backends = pytest.mark.backends("cpu", "cuda")
@@ -79,17 +80,6 @@ def test_a_generated_scene(backend, kind):
     torch.testing.assert_close(actual, expected, rtol=1e-6, atol=1e-8)
 
 
-def test_torchvisions_ops_are_never_called():
-    _, patched = stock_and_patched(detectors.small())
-    images, targets = detectors.generated()
-    with Recorder() as recorder:
-        patched(images)
-        detectors.losses_and_gradients(patched, images, targets)
-    names = {operator.name() for operator, _ in recorder.calls}
-    assert {"pyops::multiscale_roi_align", "pyops::roi_align", "pyops::paste_masks"} <= names
-    assert not [name for name in names if name.startswith("torchvision::")]
-
-
 @torch.no_grad()
 def test_bool_masks():
     model, (images, _) = detectors.small(), detectors.generated()
@@ -152,27 +142,6 @@ def test_a_small_first_image_does_not_spoil_later_ones():
     torch.testing.assert_close(patched(images), stock(images), rtol=1e-4, atol=2e-4)
 
 
-@pytest.mark.parametrize(
-    ("name", "module"),
-    [
-        ("roi_align", torchvision.ops.RoIAlign(2, 0.5, 2, aligned=True)),
-        ("roi_pool", torchvision.ops.RoIPool(2, 0.5)),
-    ],
-)
-def test_a_bare_pooling_module(name, module):
-    input, boxes = torch.randn(1, 2, 8, 8), torch.tensor([[0, 1, 1, 6, 7.0]])
-    stock, patched = stock_and_patched(module)
-    with Recorder() as recorder:
-        pooled = patched(input, boxes)
-    assert [operator.name() for operator, _ in recorder.calls] == [f"pyops::{name}"]
-    torch.testing.assert_close(pooled, stock(input, boxes))
-
-
-def test_keypoints_are_decoded_by_our_op():
-    _, patched = stock_and_patched(detectors.small("KeypointRCNN"))
-    assert "pyops::heatmaps_to_keypoints" in called_operators(patched, detectors.generated()[0])
-
-
 def one_stage(kind):
     options = {
         "num_classes": 5,
@@ -232,21 +201,42 @@ def test_rle_masks_give_the_same_coco_records_with_no_dense_mask():
 @torch.no_grad()
 def test_no_more_graph_breaks_than_the_stock_model(kind):
     images, _ = detectors.generated()
-    stock, patched = stock_and_patched(detectors.small(kind))
+    stock, patched = stock_and_patched(rcnn(kind))
     breaks = [torch._dynamo.explain(model)(images).graph_break_count for model in (stock, patched)]
     assert breaks[1] <= breaks[0]
     torch.testing.assert_close(torch.compile(patched, backend="eager")(images), patched(images))
 
 
+class OneImage(torch.nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, image):
+        return tuple(self.model([image])[0].values())
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("kind", "masks"), [("MaskRCNN", "float"), ("MaskRCNN", "bool"), ("KeypointRCNN", "float")]
+)
+@torch.no_grad()
+def test_a_traced_detector_follows_the_images_size(kind, masks):
+    model = OneImage(stock_and_patched(rcnn(kind), masks=masks)[1]).eval()
+    traced = torch.jit.trace(model, torch.rand(3, 100, 140), check_trace=False)
+    assert "pyops::nms" in str(traced.inlined_graph)
+    image = torch.rand(3, 128, 96)  # Torchvision's traced resize rounds some sizes another way.
+    torch.testing.assert_close(traced(image), model(image))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_rle_masks_cannot_be_traced():
+    model = OneImage(stock_and_patched(rcnn(), masks="rle")[1]).eval()
+    with pytest.raises(RuntimeError, match="cannot be traced"):
+        torch.jit.trace(model, torch.rand(3, 100, 140))
+
+
 def test_a_patched_detector_runs_in_onnx_runtime_at_two_sizes(tmp_path):
-    class OneImage(torch.nn.Module):
-        def __init__(self, model):
-            super().__init__()
-            self.model = model
-
-        def forward(self, image):
-            return tuple(self.model([image])[0].values())
-
     model = OneImage(stock_and_patched(detectors.small())[1]).eval().requires_grad_(False)
     _, run = export_to_onnx(model, (torch.rand(3, 80, 100),), {"image": [1, 2]}, tmp_path)
     # Torchvision's exported resize rounds some sizes another way. These are exact.

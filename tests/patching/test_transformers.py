@@ -1,4 +1,4 @@
-"""SegFormer and ViTPose."""
+"""Transformers' semantic segmenters, and ViTPose."""
 
 import inspect
 import pickle
@@ -8,21 +8,16 @@ import pytest
 import torch
 
 import pyops
+from pyops.patching import checks, libraries
 from tests.helpers import assert_same
+from tests.patching.examples.transformers import SEGMENTERS, segmentation_batch, segmenter
 from tests.patching.pairs import called_operators, stock_and_patched
 
 transformers = pytest.importorskip("transformers")
 
 
 def segformer(classes=5):
-    config = transformers.SegformerConfig(
-        num_labels=classes,
-        depths=[1] * 4,
-        hidden_sizes=[8] * 4,
-        num_attention_heads=[1] * 4,
-        decoder_hidden_size=8,
-    )
-    return transformers.SegformerForSemanticSegmentation(config).eval()
+    return segmenter("Segformer", classes).float()
 
 
 def batch(classes=5, count=2):
@@ -30,19 +25,44 @@ def batch(classes=5, count=2):
     return {"pixel_values": torch.rand(count, 3, 32, 32), "labels": labels}
 
 
-@pytest.mark.parametrize("options", [{}, {"return_dict": False}, {"output_hidden_states": True}])
-def test_segformers_outputs_loss_and_gradients(options):
-    inputs, models = batch(), stock_and_patched(segformer())
-    expected, actual = [model(**inputs, **options) for model in models]
-    assert type(actual) is type(expected)
-    torch.testing.assert_close(actual[:], expected[:])
-    gradients = [
-        torch.autograd.grad(o[0], list(m.parameters()))
-        for o, m in zip((expected, actual), models, strict=True)
-    ]
-    torch.testing.assert_close(*gradients)
-    assert "pyops::cross_entropy" in called_operators(models[1], *inputs.values())
-    assert_same(models[1](inputs["pixel_values"]), models[0](inputs["pixel_values"]))
+def test_every_semantic_segmenter_of_this_release_is_swapped():
+    from transformers.models.auto import modeling_auto
+
+    for name in modeling_auto.MODEL_FOR_SEMANTIC_SEGMENTATION_MAPPING_NAMES.values():
+        kind = getattr(transformers, name)
+        (swap,) = libraries.swaps_for(kind)
+        assert checks.check(swap, kind)
+
+
+@pytest.mark.parametrize("name", SEGMENTERS)
+def test_outputs_loss_and_gradients(name):
+    inputs, models = segmentation_batch(), stock_and_patched(segmenter(name))
+    for options in {}, {"return_dict": False}, {"output_hidden_states": True}, {"labels": None}:
+        expected, actual = [model(**inputs | options) for model in models]
+        assert type(actual) is type(expected)
+        torch.testing.assert_close(actual[:], expected[:])
+    for model in models:
+        model(**inputs).loss.backward()
+    torch.testing.assert_close(*[[own.grad for own in model.parameters()] for model in models])
+    operators = called_operators(models[1], **inputs)
+    assert "pyops::cross_entropy" in operators
+    assert "aten::_log_softmax" not in operators
+
+
+@pytest.mark.parametrize("name", ["Segformer", "UperNet"])
+def test_probabilities_as_labels(name):
+    inputs = segmentation_batch() | {"labels": torch.rand(2, 5, 32, 32, dtype=torch.float64)}
+    models = stock_and_patched(segmenter(name))
+    for model in models:  # Torch takes no ignored label with them.
+        model.config.semantic_loss_ignore_index = model.config.loss_ignore_index = -100
+    assert_same(*[model(**inputs)[:] for model in models])
+
+
+def test_a_loss_function_that_is_set_later():
+    _, model = stock_and_patched(segmenter("Beit"))
+    model.loss_function = lambda *args, **kwargs: torch.tensor(7.0)
+    assert model(**segmentation_batch()).loss == 7
+    assert pyops.patch(model).skipped[0].reason == "it has a loss_function of its own"
 
 
 def test_one_class_keeps_its_own_loss():
@@ -61,8 +81,9 @@ def test_segformer_keeps_its_signature_and_saves_as_the_stock_model(tmp_path):
     assert_same(loaded.state_dict(), stock.state_dict())
 
 
-def test_segformer_compiles_whole_and_runs_under_autocast():
-    inputs, models = batch(), stock_and_patched(segformer())
+@pytest.mark.parametrize("name", ["Segformer", "Beit"])
+def test_it_compiles_whole_and_runs_under_autocast(name):
+    inputs, models = batch(), stock_and_patched(segmenter(name).float())
     expected = models[1](**inputs).loss  # A first call installs hooks, which no graph can hold.
     assert_same(torch.compile(models[1], fullgraph=True, backend="eager")(**inputs).loss, expected)
     with torch.autocast("cpu", torch.bfloat16):
@@ -96,9 +117,12 @@ def test_the_trainer_with_gradient_accumulation(tmp_path):
     torch.testing.assert_close(*runs, rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize("kind", ["SegformerImageProcessor", "SegformerImageProcessorPil"])
+@pytest.mark.parametrize(
+    "model", ["Segformer", "Beit", "DPT", "MobileViT", "MobileNetV2", "Sapiens2"]
+)
 @pytest.mark.parametrize("sizes", [None, [(20, 31), (9, 8)], torch.tensor([[20, 31], [9, 8]])])
-def test_segformers_post_processing(kind, sizes):
+def test_the_segmenters_post_processing(model, sizes):
+    kind = f"{model}ImageProcessor"
     stock, patched = stock_and_patched(getattr(transformers, kind)())
     outputs = SimpleNamespace(logits=torch.randn(2, 5, 8, 8, dtype=torch.float64))
     plain = sizes.tolist() if torch.is_tensor(sizes) else sizes

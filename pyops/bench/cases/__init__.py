@@ -8,6 +8,7 @@ from pyops.bench.cases import (
     confusion_matrix,
     cross_entropy,
     deformable_attention,
+    detection_transformers,
     detectors,
     evaluation,
     heatmaps,
@@ -47,6 +48,5 @@ def named(cases: Sequence[Case], parts: Sequence[str] | None) -> list[Case]:
 def select(
     parts: Sequence[str] | None = None, image: Path | None = None, weights: Path | None = None
 ) -> list[Case]:
-    return named(
-        [*OPS, *evaluation.CASES, *detectors.cases(image, weights), *segmenters.CASES], parts
-    )
+    models = [*detectors.cases(image, weights), *detection_transformers.CASES, *segmenters.CASES]
+    return named([*OPS, *evaluation.CASES, *models], parts)

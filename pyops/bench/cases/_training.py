@@ -1,12 +1,14 @@
 """One step of training, for a stock model and a patched one."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from pyops.bench.case import Agreement, Call
+import pyops
+from pyops.bench.case import STOCK, Agreement, Call, Workload
 
 
 def step(model: nn.Module, loss: Callable[[Any], Tensor]) -> Call:
@@ -18,7 +20,8 @@ def step(model: nn.Module, loss: Callable[[Any], Tensor]) -> Call:
         value = loss(model)
         value.backward()
         optimiser.step()
-        return value.detach(), [parameter.grad for parameter in model.parameters()]
+        gradients = [parameter.grad for parameter in model.parameters()]
+        return value.detach(), [gradient for gradient in gradients if gradient is not None]
 
     return call
 
@@ -31,3 +34,10 @@ def same_step(ours: Any, theirs: Any) -> Agreement:
     gradient = float((our_grads - their_grads).norm() / their_grads.norm())
     detail = f"the loss differs by {loss:.0e} of itself, and the gradient by {gradient:.0e}"
     return Agreement(loss < 1e-3 and gradient < 1e-2, detail)
+
+
+def beside_patched(stock: nn.Module, loss: Callable[[Any], Tensor]) -> Workload:
+    """A step of `stock`, and the same step of a patched copy."""
+    patched = copy.deepcopy(stock)
+    pyops.patch(patched)
+    return Workload(step(patched, loss), {STOCK: step(stock, loss)}, compare=same_step)

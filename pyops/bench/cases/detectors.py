@@ -125,14 +125,11 @@ def training(device: torch.device, photo: Tensor, objects: int = 4) -> Workload:
         "masks": pyops.paste_masks(filled, boxes, size, convention="detectron2").byte(),
     }
     stock.rpn.register_forward_hook(_sort_proposals)
-    patched = copy.deepcopy(stock)
-    pyops.patch(patched)
 
     def loss(model: nn.Module) -> Tensor:
         return torch.stack(list(model([pixels], [target]).values())).sum()
 
-    ours, theirs = [_training.step(model, loss) for model in (patched, stock)]
-    return Workload(ours, {STOCK: theirs}, compare=_training.same_step)
+    return _training.beside_patched(stock, loss)
 
 
 def cases(image: Path | None = None, weights: Path | None = None) -> list[Case]:

@@ -176,7 +176,7 @@ def _labels(
 
 
 # The models whose processors resize the logits and take their argmax, and do nothing else.
-_PLAIN_PROCESSORS = "segformer", "beit", "dpt", "mobilevit", "mobilenet_v2"
+_PLAIN_PROCESSORS = "segformer", "beit", "dpt", "mobilevit", "mobilenet_v2", "sapiens2"
 
 
 def _labels_swap(owner: type) -> Swap | None:

@@ -9,6 +9,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from importlib import import_module
 
+import pytest
+
 
 @dataclass(frozen=True, eq=False)
 class Example:
@@ -33,3 +35,10 @@ class Example:
 def all_examples():
     files = pkgutil.iter_modules(__path__, f"{__name__}.")
     return [example for file in files for example in import_module(file.name).EXAMPLES]
+
+
+@functools.cache
+def built(example):
+    """The one stock model that all tests share, and so must copy before they patch it."""
+    pytest.importorskip(example.library)
+    return example.build()

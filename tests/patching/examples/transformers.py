@@ -18,6 +18,12 @@ def processor(name):
     return build
 
 
+SEGMENTERS = [
+    *["Segformer", "UperNet", "DPT", "Beit", "Data2VecVision"],
+    *["MobileNetV2", "MobileViT", "MobileViTV2"],
+]
+
+
 def segmenter(name="Segformer", classes=5):
     """A tiny `<name>ForSemanticSegmentation`, in float64."""
     import transformers
