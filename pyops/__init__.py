@@ -12,10 +12,12 @@ from pyops.ops.deformable_attention import deformable_attention
 from pyops.ops.heatmaps import decode_heatmaps, heatmap_peaks, heatmaps_to_keypoints, soft_argmax
 from pyops.ops.keypoints import keypoints_to_heatmap, keypoints_to_image, render_heatmaps
 from pyops.ops.mask_iou import mask_iou
+from pyops.ops.mask_statistics import mask_statistics
+from pyops.ops.merge_masks import merge_masks
 from pyops.ops.nms import batched_nms, nms
 from pyops.ops.paste_masks import paste_masks
 from pyops.ops.resize_masks import resize_masks
-from pyops.ops.rle import encode_rle, paste_masks_rle
+from pyops.ops.rle import encode_rle, paste_masks_rle, resize_masks_rle
 from pyops.ops.roi_align import multiscale_roi_align, roi_align
 from pyops.ops.roi_pool import roi_pool
 from pyops.patching import patch, unpatch
@@ -41,6 +43,8 @@ __all__ = [
     "keypoints_to_heatmap",
     "keypoints_to_image",
     "mask_iou",
+    "mask_statistics",
+    "merge_masks",
     "multiscale_roi_align",
     "nms",
     "nn",
@@ -49,6 +53,7 @@ __all__ = [
     "patch",
     "render_heatmaps",
     "resize_masks",
+    "resize_masks_rle",
     "roi_align",
     "roi_pool",
     "soft_argmax",

@@ -35,7 +35,8 @@ std::vector<std::string> instruction_sets() {
 // `found` is what an edge op returned for `count` masks. The result is their RLE dicts, or the
 // room for edges that they need if they did not have it.
 std::variant<py::list, int64_t> rle_dicts(const py::array_t<int, py::array::c_style>& found,
-                                          size_t count, int64_t height, int64_t width) {
+                                          size_t count, int64_t height, int64_t width,
+                                          bool compressed) {
   const std::span all(found.data(), found.size());
   if (count > all.size() / 2) throw py::value_error("rle_dicts: too few spans");
   const auto edges = all.subspan(2 * count);
@@ -52,7 +53,14 @@ std::variant<py::list, int64_t> rle_dicts(const py::array_t<int, py::array::c_st
     if (start + length > edges.size()) throw py::value_error("rle_dicts: a span is out of range");
     py::dict mask;
     mask[size_key] = py::list(size);
-    mask[counts_key] = py::bytes(rle::encode(edges.subspan(start, length), height * width, text));
+    const auto mask_edges = edges.subspan(start, length);
+    if (compressed) {
+      mask[counts_key] = py::bytes(rle::encode(mask_edges, height * width, text));
+    } else {
+      py::list runs;
+      rle::for_each_run(mask_edges, height * width, [&](int64_t run) { runs.append(run); });
+      mask[counts_key] = std::move(runs);
+    }
     masks[n] = std::move(mask);
   }
   return masks;
@@ -67,11 +75,11 @@ std::vector<rle::Intervals> read_masks(const std::vector<Counts>& masks, int64_t
   result.reserve(masks.size());
   for (const Counts& counts : masks) {
     rle::Intervals mask(height, width,
-                        std::visit([](const auto& own) { return own.size(); }, counts));
+                        std::visit([](const auto& runs) { return runs.size(); }, counts));
     const auto add = [&](int64_t run) { return mask.add(run); };
-    const bool fit = counts.index() == 0 ? rle::decode(std::get<0>(counts), add)
-                                         : std::ranges::all_of(std::get<1>(counts), add);
-    if (!fit || !mask.is_whole()) {
+    const bool fits = counts.index() == 0 ? rle::decode(std::get<0>(counts), add)
+                                          : std::ranges::all_of(std::get<1>(counts), add);
+    if (!fits || !mask.is_whole()) {
       throw py::value_error("mask_iou: the counts of " + name + "[" +
                             std::to_string(result.size()) + "] must be runs of " +
                             std::to_string(height * width) + " pixels in all, and are not");

@@ -17,26 +17,32 @@
 
 namespace pyops::rle {
 
-// `edges` are as csrc/rle/kernels.h defines them. The result is in `text`.
+// Calls f(length) for each run of a mask, from its edges as csrc/rle/kernels.h defines them.
+template <class F>
+void for_each_run(std::span<const int> edges, int64_t pixels, F f) {
+  int64_t start = 0;
+  for (size_t i = 0; i < edges.size() && edges[i] < pixels; ++i) {
+    if (i + 1 < edges.size() && edges[i] == edges[i + 1]) {
+      ++i;  // The run goes on into the next column.
+    } else {
+      f(edges[i] - start);
+      start = edges[i];
+    }
+  }
+  f(pixels - start);
+}
+
+// The result is in `text`.
 inline std::string_view encode(std::span<const int> edges, int64_t pixels, std::string& text) {
   text.resize(std::max(text.size(), 7 * (edges.size() + 1)));
   char* out = text.data();
-  int64_t position = 0, last = 0, second_last = 0, runs = 0;
-  const auto end_run = [&](int64_t end) {
-    const int64_t run = end - position;
+  int64_t last = 0, second_last = 0, runs = 0;
+  for_each_run(edges, pixels, [&](int64_t run) {
     int64_t number = runs++ < 3 ? run : run - second_last;
-    second_last = last, last = run, position = end;
+    second_last = last, last = run;
     for (; number < -16 || number > 15; number >>= 5) *out++ = char(48 + 32 + (number & 31));
     *out++ = char(48 + (number & 31));
-  };
-  for (size_t i = 0; i < edges.size() && edges[i] < pixels; ++i) {
-    if (i + 1 < edges.size() && edges[i] == edges[i + 1]) {
-      ++i;
-    } else {
-      end_run(edges[i]);
-    }
-  }
-  end_run(pixels);
+  });
   return {text.data(), out};
 }
 
@@ -61,9 +67,9 @@ bool decode(std::string_view text, Add add) {
 // A mask as the intervals of its set pixels, in column-major order.
 class Intervals {
  public:
-  Intervals(int64_t height, int64_t width, size_t most_runs)
+  Intervals(int64_t height, int64_t width, size_t max_runs)
       : height_(height), pixels_(height * width) {
-    set_.reserve(most_runs / 2);
+    set_.reserve(max_runs / 2);
   }
 
   // Takes the runs in turn. False for one that does not fit.

@@ -5,6 +5,7 @@
 
 #include "common/cpu/mask_bits.h"
 #include "paste_masks/cpu_rows.h"
+#include "resize_masks/cpu_resizer.h"
 #include "rle/kernels.h"
 
 namespace pyops::rle {
@@ -73,8 +74,8 @@ class Tracer {
     }
     int* edges = reserve(n, count);
     if (!edges) return;
-    const Range busy = set_rows(changes, words);
-    for (int i = busy.begin; i < busy.end; ++i) {
+    const Range changed = set_rows(changes, words);
+    for (int i = changed.begin; i < changed.end; ++i) {
       for (uint64_t bits = changes[i]; bits; bits &= bits - 1) {
         *edges++ = i * kWordBits + std::countr_zero(bits);
       }
@@ -96,14 +97,15 @@ class Tracer {
 
 // What a worker reuses from mask to mask.
 template <class A>
-struct alignas(64) Room {
+struct alignas(64) Workspace {
   paste_masks::RowMemory<A> pasting;
   std::vector<uint8_t> row;
   std::vector<uint64_t> words;
 };
 
 template <class In, class A>
-void trace_pasted(const paste_masks::Problem& problem, int64_t n, Room<A>& room, Tracer& tracer) {
+void trace_pasted(const paste_masks::Problem& problem, int64_t n, Workspace<A>& workspace,
+                  Tracer& tracer) {
   const auto placement = paste_masks::place<A>(problem, n);
   const paste_masks::Finish<bool, A> finish(problem);
   const bool filled = finish.background(placement);
@@ -112,18 +114,62 @@ void trace_pasted(const paste_masks::Problem& problem, int64_t n, Room<A>& room,
   const Range columns = filled ? Range{0, int(problem.images.size[2])} : window;
 
   MaskBits bits{rows.size(), columns.size()};
-  room.row.resize(columns.size());
-  room.words.resize(bits.size());
-  bits.words = room.words.data();
-  bool* const row = reinterpret_cast<bool*>(room.row.data());
-  paste_masks::RowMaker<In> maker(problem, n, placement, room.pasting);
+  workspace.row.resize(columns.size());
+  workspace.words.resize(bits.size());
+  bits.words = workspace.words.data();
+  bool* const row = reinterpret_cast<bool*>(workspace.row.data());
+  paste_masks::RowMaker<In> maker(problem, n, placement, workspace.pasting);
   for (int y = rows.begin; y < rows.end && !columns.empty(); ++y) {
     if (filled) std::fill_n(row, columns.size(), true);
     if (placement.y.window.contains(y))
       maker.write(y, finish, row + (window.begin - columns.begin));
-    bits.set_row(y - rows.begin, room.row.data(), 1);
+    bits.set_row(y - rows.begin, workspace.row.data(), 1);
   }
   tracer.add(n, bits, rows.begin, columns.begin);
+}
+
+// Fills in a tile of `bits`, which covers `window` of the image. The tile starts a strip.
+template <class A>
+void pack_resized(const resize_masks::Resizer<A>& resizer, A threshold, Range columns,
+                  const resize_masks::Window& window, const MaskBits& bits) {
+  uint64_t* const first_strip = bits.strip((columns.begin - window.columns.begin) / kWordBits);
+  resizer.for_each_row([=](int y, auto logits_at) {
+    uint64_t* target = first_strip + (y - window.rows.begin);
+    for (int x = columns.begin; x < columns.end; x += kWordBits, target += bits.height) {
+      const int count = std::min(kWordBits, columns.end - x);
+      uint64_t word = 0;
+      for (int i = 0; i < count; i += kLanes<A>) {
+        word |= uint64_t(lane_bits(logits_at(x + i) > threshold)) << i;
+      }
+      *target = word & ~uint64_t(0) >> (kWordBits - count);
+    }
+  });
+}
+
+// Only those tiles of a mask's box are resized whose cells reach the threshold.
+template <class A>
+void trace_resized(const resize_masks::Problem& problem, Tracer& tracer, Context& context) {
+  using namespace resize_masks;
+  constexpr int kTileRows = 64, kTileColumns = 4 * kWordBits;
+  const A threshold = A(problem.threshold);
+  const int64_t channels = problem.masks.size[1];
+  const Plan<A> plan(problem, context);
+  const Tasks tasks(problem.count(), problem.count() * (3000 + 0.02 * problem.pixels()));
+  const auto rows = Resizer<A>::allocate(problem, plan, tasks, context);
+  const PerWorker<uint64_t> words(context, tasks, MaskBits{problem.height, problem.width}.size());
+  tasks.run([&](int64_t n, int worker) {
+    Window window = window_of(problem, n / channels, n % channels);
+    if (window.empty()) window = {};
+    const MaskBits bits{window.rows.size(), window.columns.size(), words[worker]};
+    std::fill_n(bits.words, bits.size(), 0);
+    for_each_tile(window, kTileRows, kTileColumns, [&](const Window& tile) {
+      const Region<A> region = plan.region(tile);
+      const Resizer<A> resizer(problem, plan, rows[worker], n, region);
+      if (resizer.bounds().high <= threshold) return;
+      pack_resized(resizer, threshold, tile.columns, window, bits);
+    });
+    tracer.add(n, bits, window.rows.begin, window.columns.begin);
+  });
 }
 
 }  // namespace
@@ -156,9 +202,16 @@ void of_pasted(const paste_masks::Problem& problem, const Edges& result, Context
   Tracer tracer(result, size[1]);
   dispatch_float(problem.masks.dtype, [&]<class In>() {
     const Tasks tasks(size[0], size[0] * (3000 + 0.02 * size[1] * size[2]));
-    std::vector<Room<Acc<In>>> rooms(tasks.workers());
-    tasks.run([&](int64_t n, int worker) { trace_pasted<In>(problem, n, rooms[worker], tracer); });
+    std::vector<Workspace<Acc<In>>> workspaces(tasks.workers());
+    tasks.run(
+        [&](int64_t n, int worker) { trace_pasted<In>(problem, n, workspaces[worker], tracer); });
   });
+}
+
+void of_resized(const resize_masks::Problem& problem, const Edges& result, Context& context) {
+  Tracer tracer(result, problem.height);
+  resize_masks::dispatch_sum_type(problem,
+                                  [&]<class A>() { trace_resized<A>(problem, tracer, context); });
 }
 
 }  // namespace pyops::rle

@@ -3,6 +3,7 @@
 // result, and a third finds the edges again and writes them.
 #include "common/cuda/mask_bits.cuh"
 #include "paste_masks/cuda_sampling.cuh"
+#include "rle/cuda_resized.cuh"
 #include "rle/kernels.h"
 
 namespace pyops::rle {
@@ -263,6 +264,12 @@ void of_pasted(const paste_masks::Problem& problem, const Edges& result, Context
     find_edges(Pasted<In>{problem, paste_masks::Finish<bool, Acc<In>>(problem)}, problem.images,
                result, context);
   });
+}
+
+void of_resized(const resize_masks::Problem& problem, const Edges& result, Context& context) {
+  const View images{nullptr, {problem.count(), problem.height, problem.width, 1}, {}, DType::Bool};
+  find_edges(Dense{resize_masks::resize_as_bits(problem, context), problem.width}, images, result,
+             context);
 }
 
 }  // namespace pyops::rle

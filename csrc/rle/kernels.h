@@ -6,6 +6,7 @@
 #pragma once
 
 #include "paste_masks/kernels.h"
+#include "resize_masks/kernels.h"
 
 namespace pyops::rle {
 
@@ -24,5 +25,7 @@ void of_dense(const View& masks, const Edges& result, Context& context);
 
 // `problem.images` has sizes and no data.
 void of_pasted(const paste_masks::Problem& problem, const Edges& result, Context& context);
+
+void of_resized(const resize_masks::Problem& problem, const Edges& result, Context& context);
 
 }  // namespace pyops::rle

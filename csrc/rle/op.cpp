@@ -1,4 +1,7 @@
+#include <torch/csrc/stable/ops.h>
+
 #include "paste_masks/arguments.h"
+#include "resize_masks/arguments.h"
 #include "rle/kernels.h"
 
 namespace pyops::rle {
@@ -35,8 +38,24 @@ Tensor pasted_edges(const Tensor& masks, const Tensor& boxes, int64_t height, in
   return tensor;
 }
 
+Tensor resized_edges(const Tensor& masks, const std::optional<Tensor>& boxes, int64_t capacity,
+                     int64_t height, int64_t width, double threshold, int64_t padded_height,
+                     int64_t padded_width, int64_t input_height, int64_t input_width,
+                     resize_masks::Offset input_top, resize_masks::Offset input_left) {
+  Call call("resize_masks_rle", masks);
+  const auto problem = resize_masks::describe(
+      call, masks, threshold, {height, padded_height, input_height, input_top},
+      {width, padded_width, input_width, input_left}, boxes);
+  const View images{nullptr, {problem.count(), height, width, 1}, {}, DType::Bool};
+  auto [tensor, edges] = allocate(call, "image_size", images, capacity);
+  if (problem.count() == 0 || problem.pixels() == 0) return torch::stable::zero_(tensor);
+  of_resized(problem, edges, call);
+  return tensor;
+}
+
 const Registration kDense("dense_edges", TORCH_BOX(&dense_edges));
 const Registration kPasted("pasted_edges", TORCH_BOX(&pasted_edges));
+const Registration kResized("resized_edges", TORCH_BOX(&resized_edges));
 
 }  // namespace
 }  // namespace pyops::rle

@@ -18,6 +18,7 @@ from pyops.bench.cases import (
     cross_entropy,
     deformable_attention,
     heatmaps,
+    mask_logits,
     nms,
     paste_masks,
     resize_masks,
@@ -216,6 +217,16 @@ def _resize_masks(deal: Dealer) -> Build:
     )
 
 
+def _mask_logits(build: Callable[..., Workload], deal: Dealer, compiles: bool = True) -> Build:
+    style, letterbox = deal.style(compiles=compiles), deal.flag("letterbox")
+    pixels = deal.work(20 * 480 * 640, style)
+    side = min(deal("side", 160, 256, 96, 33), max(round(math.sqrt(pixels / 3)), 4))
+    size = deal.sides(min((side * deal("scale", 0.5, 1, 2.5, 4, 9)) ** 2, pixels / 3), 4)
+    # The peers hold every padded mask.
+    count = _count(pixels / max(math.prod(size), side**2 * (16 if letterbox else 1)), 300)
+    return partial(build, style=style, count=count, side=side, size=size, letterbox=letterbox)
+
+
 def _blobs(deal: Dealer) -> int:
     return deal("blobs", 2, 5, 5, 14)
 
@@ -324,6 +335,10 @@ OPS: dict[str, Callable[[Dealer], Build]] = {
     "paste_masks": _paste_masks,
     "paste_masks_rle": _paste_masks_rle,
     "resize_masks": _resize_masks,
+    "resize_masks_in_boxes": partial(_mask_logits, mask_logits.cutting),
+    "resize_masks_rle": partial(_mask_logits, mask_logits.encoding, compiles=False),
+    "mask_statistics": partial(_mask_logits, mask_logits.measuring),
+    "merge_masks": partial(_mask_logits, mask_logits.merging),
     "encode_rle": _encode_rle,
     "mask_iou": _mask_iou,
     "cross_entropy": _cross_entropy,

@@ -1,5 +1,6 @@
 """Masks as COCO's run-length encoding."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -11,6 +12,13 @@ from pyops import _native
 from pyops.ops._arguments import Size, constant, pair, planes
 from pyops.ops._batching import Batch
 from pyops.ops._operator import Operator, out_of_memory
+from pyops.ops._resize_sizes import (
+    RESIZE_SCHEMA,
+    as_batch,
+    mask_logits,
+    per_mask,
+    resize_arguments,
+)
 from pyops.ops._torch import is_plain_eager
 from pyops.ops._tracing import fx_leaf, outside_graphs, refuse_tracing
 from pyops.ops.paste_masks import Convention
@@ -52,20 +60,53 @@ def paste_masks_rle(
 
 @fx_leaf
 @outside_graphs
-def encode_rle(masks: Tensor) -> list[Rle]:
-    """What pycocotools' `encode` gives for [N, H, W] or [N, 1, H, W] bool or uint8 masks."""
+def resize_masks_rle(
+    masks: Tensor,
+    image_size: Size,
+    threshold: float = 0.0,
+    *,
+    boxes: Tensor | None = None,
+    padded_size: Size | None = None,
+    input_size: Size | None = None,
+    input_offset: Size | None = None,
+    compressed: bool = True,
+) -> list[Rle]:
+    """`encode_rle` of all the masks that `resize_masks` would give, without making them."""
+    op = "resize_masks_rle"
+    masks = mask_logits(op, masks)
+    resize = resize_arguments(op, image_size, threshold, padded_size, input_size, input_offset)
+    if boxes is not None:
+        boxes = per_mask(op, "boxes", boxes, masks, 4)
+    return _encode(
+        op,
+        lambda room: _resized_edges(as_batch(masks), boxes, room, *resize),
+        (math.prod(masks.shape[:-2]), *resize[:2]),
+        compressed,
+    )
+
+
+@fx_leaf
+@outside_graphs
+def encode_rle(masks: Tensor, *, compressed: bool = True) -> list[Rle]:
+    """What pycocotools' `encode` gives for [N, H, W] or [N, 1, H, W] bool or uint8 masks.
+
+    With `compressed=False` the counts are a list of the runs' lengths, as in COCO's crowds.
+    """
     masks = planes("encode_rle", "masks", masks)
-    return _encode("encode_rle", lambda room: _dense_edges(masks, room), masks.shape)
+    return _encode("encode_rle", lambda room: _dense_edges(masks, room), masks.shape, compressed)
 
 
-def _encode(op: str, trace: Callable[[int], Tensor], shape: tuple[int, ...]) -> list[Rle]:
+def _encode(
+    op: str, trace: Callable[[int], Tensor], shape: tuple[int, ...], compressed: bool = True
+) -> list[Rle]:
     count, height, width = map(int, shape) if len(shape) == 3 else (0, 0, 0)  # Else `trace` raises.
     room = max(min(count * width * _USUAL_EDGES, 2**26), 0)
 
     def read(traced: Tensor, edges: int) -> list[Rle] | int:
         """The masks, or the number of their edges if that is more than `edges`."""
         try:
-            return _native.rle_dicts(_fetch(traced, 2 * count + edges), count, height, width)
+            fetched = _fetch(traced, 2 * count + edges)
+            return _native.rle_dicts(fetched, count, height, width, bool(compressed))
         except MemoryError:
             raise out_of_memory(op) from None
 
@@ -96,6 +137,10 @@ def _fake(masks: Tensor, *rest: Any) -> Tensor:
     return masks.new_empty(2 * masks.shape[0] + rest[-1], dtype=torch.int32)
 
 
+def _fake_resized(masks: Tensor, boxes: Tensor | None, capacity: int, *sizes: Any) -> Tensor:
+    return masks.new_empty(2 * masks.shape[0] * masks.shape[1] + capacity, dtype=torch.int32)
+
+
 def _refuse_vmap(batch: Batch) -> NoReturn:
     raise NotImplementedError(
         "RLE is a list of dicts, which vmap cannot batch. Encode the masks outside vmap"
@@ -109,5 +154,10 @@ _pasted_edges = Operator(
     "pasted_edges(Tensor masks, Tensor boxes, int height, int width, float threshold, "
     "str convention, int capacity) -> Tensor",
     _fake,
+    batching=_refuse_vmap,
+)
+_resized_edges = Operator(
+    f"resized_edges(Tensor masks, Tensor? boxes, int capacity, {RESIZE_SCHEMA}) -> Tensor",
+    _fake_resized,
     batching=_refuse_vmap,
 )

@@ -7,7 +7,13 @@ from pyops.reference.deformable_attention import deformable_attention
 from pyops.reference.heatmaps import decode_heatmaps, heatmap_peaks, largest_pixels, soft_argmax
 from pyops.reference.mask_iou import mask_iou
 from pyops.reference.paste_masks import paste_masks
-from pyops.reference.resize_masks import resize_masks, resized_logits
+from pyops.reference.resize_masks import (
+    box_masks,
+    mask_statistics,
+    merge_masks,
+    resize_masks,
+    resized_logits,
+)
 from pyops.reference.roi_align import multiscale_roi_align, roi_align
 from pyops.reference.segmentation import (
     confusion_matrix,
@@ -17,6 +23,7 @@ from pyops.reference.segmentation import (
 )
 
 __all__ = [
+    "box_masks",
     "confusion_matrix",
     "cross_entropy",
     "decode_heatmaps",
@@ -24,6 +31,8 @@ __all__ = [
     "heatmap_peaks",
     "largest_pixels",
     "mask_iou",
+    "mask_statistics",
+    "merge_masks",
     "multiscale_roi_align",
     "paste_masks",
     "resize_masks",

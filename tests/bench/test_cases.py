@@ -16,6 +16,7 @@ from pyops.bench.cases import (
     detectors,
     evaluation,
     heatmaps,
+    mask_logits,
     nms,
     paste_masks,
     resize_masks,
@@ -31,6 +32,7 @@ CPU = torch.device("cpu")
 MAP = {"count": 6, "shape": (2, 3, 20, 24), "plain_peer": True}
 LOGITS, POSE = (2, 5, 24, 32), (2, 3, 32, 24)
 SAM = {"prompts": 2, "side": 12, "size": (40, 50), "processor_peer": True}
+QUERIES = {"count": 4, "side": 12, "size": (40, 50), "letterbox": True}
 SMALL = {
     "nms": lambda device: nms.suppression(device, count=200, classes=3),
     "nms_of_one_class": lambda device: nms.suppression(device, count=200, max_output=50),
@@ -63,6 +65,10 @@ SMALL = {
     "paste": lambda device: paste_masks.paste(device, count=3, size=(40, 50)),
     "sam": lambda device: resize_masks.resize(device, **SAM),
     "sam2": lambda device: resize_masks.resize(device, padded=False, **SAM),
+    "masks_in_boxes": lambda device: mask_logits.cutting(device, **QUERIES),
+    "resized_rle": lambda device: mask_logits.encoding(device, **QUERIES),
+    "mask_statistics": lambda device: mask_logits.measuring(device, **QUERIES),
+    "merge_masks": lambda device: mask_logits.merging(device, **QUERIES),
 }
 
 

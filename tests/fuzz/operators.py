@@ -13,7 +13,7 @@ from tests.helpers import FLOATS, INTEGERS, assert_same
 _INTEGERS = (-(2**63), -1, 0, 1, 2, 3, 40, 2**31, 2**32 + 1, 2**63 - 1)
 _FLOATS = (*NON_FINITE, 0.0, -1.0, 1e-300, 1e-30, 0.5, 1e30, 1e300)
 # The places that their masks take in the result depend on timing.
-_UNORDERED = ("dense_edges", "pasted_edges")
+_UNORDERED = ("dense_edges", "pasted_edges", "resized_edges")
 
 
 def _spoilt_tensor(source, tensor):

@@ -12,7 +12,7 @@ from pyops.ops._arguments import sum_dtype
 from tests.fuzz.compare import assert_agrees, largest, nudged, spread
 from tests.fuzz.source import NON_FINITE
 from tests.helpers import INTEGERS, assert_same, with_gradient
-from tests.ops.oracles import assert_resized, kept_boxes
+from tests.ops.oracles import kept_boxes
 
 
 def _pooling(source, pool, oracle, scale, levels=1):
@@ -167,17 +167,6 @@ def paste_masks(source):
     assert pyops.paste_masks_rle(*arguments, **convention) == pyops.encode_rle(source.place(dense))
 
 
-def resize_masks(source):
-    leading = [source.items() for _ in range(source.one_of(1, 2, 2, 3))]
-    masks, size = source.values(*leading, *source.sides(2)), source.sides(2)
-    threshold, sizes = source.one_of(0, 0, 0.5, -1), {}
-    if source.chance(0.6):
-        padded = source.sides(2)
-        sizes = {"padded_size": padded, "input_size": [source.randint(1, side) for side in padded]}
-    resized = pyops.resize_masks(source.place(masks), size, threshold, **sizes)
-    assert_resized(resized, masks, size, threshold, **sizes)
-
-
 def _dense_masks(source, count, size):
     masks = torch.rand(count, *size) < source.one_of(0, 0.02, 0.5, 0.98, 1)
     masks[:, : source.randint(0, size[0] // 2)] = False
@@ -210,7 +199,6 @@ CALLS = (
     roi_pool,
     nms,
     paste_masks,
-    resize_masks,
     encode_rle,
     mask_iou,
 )

@@ -96,6 +96,8 @@ def _counts(logits, target):
     return pyops.confusion_matrix(logits, target, 19, ignore_index=255)
 
 
+_LETTERBOX = {"padded_size": 40, "input_size": (27, 38), "input_offset": (6, 1)}
+
 SAMPLES = {
     "cross_entropy": Sample(_loss(pyops.cross_entropy), _logits_and_labels),
     "cross_entropy_unreduced": Sample(
@@ -171,6 +173,17 @@ SAMPLES = {
     "resize_masks": _constant(
         lambda masks: pyops.resize_masks(masks, (21, 35), padded_size=40, input_size=(27, 38)),
         lambda: (torch.randn(2, 3, 10, 18),),
+    ),
+    "resize_masks_in_boxes": _constant(
+        lambda masks, boxes: pyops.resize_masks(masks, (21, 35), 0.5, boxes=boxes), _masks_and_boxes
+    ),
+    "mask_statistics": _constant(
+        lambda masks: pyops.mask_statistics(masks, (21, 35), **_LETTERBOX),
+        lambda: (torch.randn(2, 3, 10, 18),),
+    ),
+    "merge_masks": _constant(
+        lambda masks, scores: pyops.merge_masks(masks, scores, (21, 35)),
+        lambda: (torch.randn(2, 3, 10, 18), torch.rand(2, 3)),
     ),
     "paste_probabilities": Sample(
         lambda masks, boxes: pyops.paste_masks(

@@ -28,6 +28,10 @@ def test_resizing_masks_holds_no_resized_logits(backend):
     masks, sizes = backend(torch.randn(1, 3, 256, 256)), {"padded_size": 1024, "input_size": 900}
     with threads(2):
         assert peak(backend, lambda: pyops.resize_masks(masks, 1000, **sizes)) < 3 * 1000**2 + MIB
+        assert peak(backend, lambda: pyops.mask_statistics(masks, 1000, **sizes)) < MIB
+        scores = masks[..., 0, 0]
+        used = peak(backend, lambda: pyops.merge_masks(masks, scores, 1000, **sizes))
+        assert used < 9 * 1000**2 + MIB
 
 
 def test_nothing_is_kept_for_a_backward_pass_that_cannot_come(backend):

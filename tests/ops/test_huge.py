@@ -125,6 +125,12 @@ def test_resized_masks(backend):
     del resized
     masks = batch(backend, 685, 3, 1024, 1024)
     assert_same(pyops.resize_masks(masks, 50)[-1:], pyops.resize_masks(masks[-1:], 50))
+    assert pyops.resize_masks_rle(masks, 50)[-3:] == pyops.resize_masks_rle(masks[-1:], 50)
+    for function in (
+        lambda x: pyops.mask_statistics(x, 50)[:2],
+        lambda x: pyops.merge_masks(x, x[..., 0, 0], 50),
+    ):
+        assert_same([result[-1:] for result in function(masks)], list(function(masks[-1:])))
 
 
 def test_masks(backend):

@@ -1,4 +1,4 @@
-"""resize_masks against torch's steps in float64. tests/patching has transformers' processors."""
+"""resize_masks and its RLE against torch's steps in float64."""
 
 import math
 
@@ -9,9 +9,10 @@ import pyops
 from pyops import reference
 from pyops.bench.measure import threads
 from tests.helpers import FLOATS, LAYOUTS, assert_same
-from tests.ops.oracles import assert_resized
+from tests.ops.mask_oracles import assert_resized, blobs, cut_to_boxes
+from tests.ops.samples import random_boxes
 
-#: The masks' size, the image's, and the padded and input sizes if there are any.
+#: The masks' size, the image's, and the padded size, input size and offset if there are any.
 SIZES = {
     "up": ((9, 14), (70, 150)),
     "down": ((40, 90), (17, 37)),
@@ -27,11 +28,14 @@ SIZES = {
     "a_little_down_then_up": ((20, 40), (50, 90), (14, 29), (14, 25)),
     "twice_down_only": ((12, 20), (30, 44), (9, 44), (7, 44)),
     "twice_across_only": ((12, 20), (30, 44), (30, 15), (30, 13)),
+    "letterbox": ((16, 16), (45, 150), (64, 64), (37, 61), (13, 2)),
+    "letterbox_of_the_masks": ((20, 24), (70, 131), (20, 24), (12, 23), (4, 1)),
+    "letterbox_at_full_size": ((9, 14), (30, 41), (36, 56), (30, 41), (6, 15)),
 }
 
 
 def keywords(sizes):
-    return dict(zip(("padded_size", "input_size"), sizes[2:], strict=False))
+    return dict(zip(("padded_size", "input_size", "input_offset"), sizes[2:], strict=False))
 
 
 @pytest.mark.tiny
@@ -65,6 +69,57 @@ def test_a_mask_is_resized_alike_alone_and_among_many(backend, mask_height, opti
     masks = backend(torch.randn(520, mask_height, 3))
     resized = pyops.resize_masks(masks, (128, 8), **options)
     assert_same(resized[-2:], pyops.resize_masks(masks[-2:], (128, 8), **options))
+
+
+@pytest.mark.tiny
+@pytest.mark.parametrize("sizes", SIZES.values(), ids=SIZES)
+def test_boxes_and_rle(backend, sizes):
+    size, options = sizes[1], keywords(sizes)
+    masks, boxes = backend(torch.randn(2, 2, *sizes[0]), random_boxes(4, *size).view(2, 2, 4))
+    whole = pyops.resize_masks(masks, size, **options)
+    cut = pyops.resize_masks(masks, size, boxes=boxes, **options)
+    assert_same(cut.cpu(), cut_to_boxes(whole, boxes))
+    for images, given in (whole, None), (cut, boxes):
+        encoded = pyops.resize_masks_rle(masks, size, boxes=given, **options)
+        assert encoded == pyops.encode_rle(images.flatten(0, 1))
+
+
+def test_the_edges_of_boxes(backend):
+    """A box that is empty, inside out, off the image or not finite gives an empty mask."""
+    areas = {
+        (1, 2, 4, 6): 3 * 4,
+        (0.5, 1.5, 4.1, 6.1): 4 * 5,
+        (-1e30, -5, 1e30, 1): 144,
+        (3, 3, 3, 9): 0,
+        (9, 9, 2, 2): 0,
+        (200, 0, 300, 9): 0,
+        (0, 0, math.inf, 9): 0,
+        (math.nan, 0, 9, 9): 0,
+    }
+    masks, boxes = backend(torch.ones(len(areas), 2, 2), torch.tensor(list(areas)))
+    cut = pyops.resize_masks(masks, (10, 144), boxes=boxes)
+    assert cut.sum((1, 2)).tolist() == list(areas.values())
+    assert pyops.resize_masks_rle(masks, (10, 144), boxes=boxes) == pyops.encode_rle(cut)
+
+
+def test_rle_of_masks_that_leave_most_tiles_empty(backend):
+    masks, size = backend(blobs(4, 48, 90)), (150, 530)
+    masks[0], masks[1, 20, 40] = -1, math.nan
+    encoded = pyops.resize_masks_rle(masks, size, 0.5)
+    assert encoded == pyops.encode_rle(pyops.resize_masks(masks, size, 0.5))
+
+
+def test_uncompressed_rle(backend):
+    masks = backend(torch.tensor([[[1.0, 1, -1], [-1, 1, 1]], [[-1, -1, -1], [-1, -1, -1]]]))
+    expected = [{"size": [2, 3], "counts": [0, 1, 1, 2, 1, 1]}, {"size": [2, 3], "counts": [6]}]
+    assert pyops.resize_masks_rle(masks, (2, 3), compressed=False) == expected
+    assert pyops.encode_rle(masks > 0, compressed=False) == expected
+
+
+def test_a_call_without_the_later_arguments():
+    """Exported programs hold such calls."""
+    masks = torch.randn(1, 2, 4, 4)
+    assert_same(torch.ops.pyops.resize_masks(masks, 4, 4, 0.0, 4, 4, 4, 4), masks > 0)
 
 
 def test_two_resizes_are_not_one(backend):
@@ -130,8 +185,10 @@ def test_threads_that_share_an_image(backend, size, layout):
     ("leading", "size"), [((0,), (5, 6)), ((2, 0), (5, 6)), ((0, 2, 3), (5, 6)), ((2,), (0, 6))]
 )
 def test_empty(backend, leading, size):
-    resized = pyops.resize_masks(backend(torch.rand(*leading, 3, 3)), size)
+    masks = backend(torch.rand(*leading, 3, 3))
+    resized = pyops.resize_masks(masks, size)
     assert (resized.shape, resized.dtype) == ((*leading, *size), torch.bool)
+    assert pyops.resize_masks_rle(masks, size) == pyops.encode_rle(resized.flatten(0, -3))
 
 
 def test_more_masks_than_a_grid_has_rows(backend):
@@ -156,8 +213,36 @@ def test_more_masks_than_a_grid_has_rows(backend):
         ({"padded_size": 0, "input_size": 0}, "padded_size must have a height and width from 1"),
         ({"padded_size": 8, "input_size": (0, 8)}, "input_size must have a height and width from"),
         ({"padded_size": 8, "input_size": (8, 9)}, "input_size must fit in .* 8 x 8, got 8 x 9"),
+        ({"input_offset": 1}, "input_offset needs padded_size and input_size, got 1"),
+        (
+            {"padded_size": 8, "input_size": (6, 5), "input_offset": (2, 4)},
+            r"input_offset must be from \(0, 0\) to \(2, 3\), .* got \(2, 4\)",
+        ),
+        ({"padded_size": 8, "input_size": 4, "input_offset": -1}, "input_offset must be from"),
     ],
 )
 def test_wrong_arguments(change, message):
-    with pytest.raises((ValueError, TypeError), match=f"^resize_masks: {message}"):
-        pyops.resize_masks(**{"masks": torch.ones(3, 4, 4), "image_size": 8, **change})
+    arguments = {"masks": torch.ones(3, 4, 4), "image_size": 8, **change}
+    scores = torch.ones(1).expand(torch.as_tensor(arguments["masks"]).shape[:-2])
+    for op, others in {
+        "resize_masks": {},
+        "resize_masks_rle": {},
+        "mask_statistics": {},
+        "merge_masks": {"scores": scores},
+    }.items():
+        with pytest.raises((ValueError, TypeError), match=f"^{op}: {message}"):
+            getattr(pyops, op)(**arguments, **others)
+
+
+@pytest.mark.parametrize("op", ["resize_masks", "resize_masks_rle"])
+@pytest.mark.parametrize(
+    ("boxes", "message"),
+    [
+        ([[0, 0, 1, 1]] * 3, "boxes must be a tensor"),
+        (torch.ones(2, 4), r"boxes must have shape \[3, 4\], one per mask, got \[2, 4\]"),
+        (torch.ones(3, 4).long(), "boxes must be float32, .* got int64"),
+    ],
+)
+def test_wrong_boxes(op, boxes, message):
+    with pytest.raises((ValueError, TypeError), match=f"^{op}: {message}"):
+        getattr(pyops, op)(torch.ones(3, 4, 4), 8, boxes=boxes)

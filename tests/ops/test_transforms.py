@@ -337,6 +337,8 @@ SIZED = {
     "resize_padded_masks": lambda x, size: pyops.resize_masks(
         x, 7, 0.5, padded_size=20, input_size=size
     ),
+    "mask_statistics": pyops.mask_statistics,
+    "merge_masks": lambda x, size: pyops.merge_masks(x, x[..., 0, 0], size),
     "roi_align": lambda x, size: pyops.roi_align(x, torch.tensor([[0.0, 1, 1, 4, 5]]), size),
     "multiscale_roi_align": lambda x, size: pyops.multiscale_roi_align(
         [x], [torch.tensor([[1.0, 1, 4, 5]])], size, [1.0]
@@ -366,6 +368,7 @@ def test_jit_trace_follows_sizes(function):
 
 RLE = {
     "encode_rle": lambda x: pyops.encode_rle(x > 0.5),
+    "resize_masks_rle": lambda x: pyops.resize_masks_rle(x, 12, 0.5),
     "paste_masks_rle": lambda x: pyops.paste_masks_rle(
         x, torch.tensor([[1.0, 2, 9, 8]] * 3), 12, convention="detectron2"
     ),

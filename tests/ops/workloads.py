@@ -307,6 +307,48 @@ def resize_masks(pick, sizes, **options):
     )
 
 
+@workload(dense={"as_rle": False}, rle={"as_rle": True})
+def resize_masks_in_boxes(pick, as_rle):
+    count, side, size = pick((4, 16, (45, 140)), (20, 160, (1080, 1920)))
+    letterbox = {"padded_size": 640, "input_size": (360, 640), "input_offset": (140, 0)}
+
+    def resize(masks, boxes):
+        if as_rle:
+            return _decoded(pyops.resize_masks_rle(masks, size, boxes=boxes, **letterbox))
+        return pyops.resize_masks(masks, size, boxes=boxes, **letterbox)
+
+    return _constant(
+        resize, lambda: (_blobs(count, side, side)[:, 0], random_boxes(count, *size)), flips=1e-5
+    )
+
+
+# The count of masks, their side and the image's size. Integers resize exactly at these scales, so
+# every device counts the same pixels.
+_QUERIES = (5, 24, (48, 192)), (48, 256, (1024, 2048))
+
+
+def _query_logits(count, side):
+    return (8 * _blobs(count, side, side, cell=side // 4)[:, 0] - 4).round()
+
+
+@workload()
+def mask_statistics(pick):
+    count, side, size = pick(*_QUERIES)
+    return _constant(
+        lambda masks: pyops.mask_statistics(masks, size), lambda: (_query_logits(count, side),)
+    )
+
+
+@workload()
+def merge_masks(pick):
+    count, side, size = pick(*_QUERIES)
+    return _constant(
+        lambda masks, scores: pyops.merge_masks(masks, scores, size)[:3],
+        lambda: (_query_logits(count, side), torch.rand(count)),
+        flips=1e-5,
+    )
+
+
 @workload(
     photos={"shapes": [(3, 45, 71), (20, 600, 901)]},
     one={"shapes": [(1, 150, 200), (1, 3000, 4000)]},

@@ -32,7 +32,7 @@ def encode(library: str, masks: Tensor) -> list[Any]:
     return _mask_module(library).encode(np.asfortranarray(columns.numpy().T))
 
 
-def _same_masks(ours: list[Any], theirs: list[Any]) -> Agreement:
+def same_masks(ours: list[Any], theirs: list[Any]) -> Agreement:
     """A probability that rounds to the other side of the threshold changes a pixel."""
     decode = _mask_module(LIBRARIES[0]).decode
     pairs = zip(ours, theirs, strict=True)
@@ -54,7 +54,7 @@ def _dense(
     return LAYOUTS[style.layout](dense[None])[0]
 
 
-def _with_each_library(peer: Function) -> dict[str, Function]:
+def with_each_library(peer: Function) -> dict[str, Function]:
     """`peer` takes the library's name first."""
     return {library: partial(peer, library) for library in LIBRARIES}
 
@@ -74,9 +74,9 @@ def pasting(
     paste = paste_masks.windowed(style, size, 0.5, convention)
     functions: dict[str, Function] = {
         OURS: partial(pyops.paste_masks_rle, image_size=size, convention=convention),
-        **_with_each_library(lambda library, *given: encode(library, paste(*given))),
+        **with_each_library(lambda library, *given: encode(library, paste(*given))),
     }
-    return Workload.of(style.calls(functions, masks, boxes), None, _same_masks)
+    return Workload.of(style.calls(functions, masks, boxes), None, same_masks)
 
 
 def encoding(
@@ -88,8 +88,8 @@ def encoding(
     blobs: int = 5,
 ) -> Workload:
     masks = _dense(device, style, count, size, blobs)
-    calls = style.calls({OURS: pyops.encode_rle, **_with_each_library(encode)}, masks)
-    return Workload.of(calls, masks.nbytes, _same_masks)
+    calls = style.calls({OURS: pyops.encode_rle, **with_each_library(encode)}, masks)
+    return Workload.of(calls, masks.nbytes, same_masks)
 
 
 def overlaps(
@@ -110,7 +110,7 @@ def overlaps(
 
     functions: dict[str, Function] = {
         OURS: pyops.mask_iou,
-        **_with_each_library(style.uncompiled(with_library)),
+        **with_each_library(style.uncompiled(with_library)),
     }
     if encoded:
         calls = style.calls(functions, pyops.encode_rle(a), pyops.encode_rle(b))
