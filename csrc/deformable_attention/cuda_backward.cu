@@ -1,5 +1,7 @@
-// The gradients of deformable attention's locations and weights on CUDA. A group of lanes takes one
-// query and head, as in forward, and finds each tap's dot product with the result's gradient.
+// The gradients of deformable attention's locations and weights on CUDA. As in forward, a group
+// takes one query and head, and a lane one of eight points. All three gradients of a point follow
+// from the dot products of its four taps with the result's gradient, which the group finds
+// together.
 #include "deformable_attention/cuda_queries.cuh"
 #include "deformable_attention/cuda_value_gradient.cuh"
 
@@ -8,37 +10,30 @@ namespace {
 
 using namespace cuda;
 
-// Points whose dot products are summed over a group together.
-constexpr int kBatch = 4;
-static_assert(kBatch <= kMinGroupSize);
-
-template <class A>
-using Dots = Vector<A, kTaps>;
-
 // This lane's part of the dot products of one point.
-template <class T, int V>
-__device__ __forceinline__ Dots<Acc<T>> multiply(const Rows<T, V>& values, Vector<int, kTaps> cells,
-                                                 const Vector<T, V>& grad) {
+template <class T>
+__device__ __forceinline__ PerTap<Acc<T>> multiply(const Rows<T>& values, PerTap<int> cells,
+                                                   const Channels<T>& grad) {
   using A = Acc<T>;
-  Dots<A> dots = {};
+  PerTap<A> dots = {};
 #pragma unroll
   for (int tap = 0; tap < kTaps; ++tap) {
-    const Vector<T, V> row = values[cells.item[tap]];
+    const Channels<T> row = values[cells.item[tap]];
 #pragma unroll
-    for (int c = 0; c < V; ++c) {
+    for (int c = 0; c < kLaneChannels; ++c) {
       dots.item[tap] = multiply_add(A(row.item[c]), A(grad.item[c]), dots.item[tap]);
     }
   }
   return dots;
 }
 
-// Sums two points over the two lanes that are `distance` apart, with one shuffle for each tap. The
-// lower lane gets the first point's sums, and the higher lane the second's.
+// Sums two points' parts over the two lanes that are `distance` apart, with one shuffle for each
+// tap. The lower lane gets the first point's sums, and the higher lane the second's.
 template <class A>
-__device__ __forceinline__ Dots<A> sum_pair(const Dots<A>& first, const Dots<A>& second,
-                                            int distance) {
+__device__ __forceinline__ PerTap<A> sum_pair(const PerTap<A>& first, const PerTap<A>& second,
+                                              int distance) {
   const bool is_higher = threadIdx.x & distance;
-  Dots<A> sums;
+  PerTap<A> sums;
 #pragma unroll
   for (int tap = 0; tap < kTaps; ++tap) {
     const A kept = is_higher ? second.item[tap] : first.item[tap];
@@ -48,55 +43,47 @@ __device__ __forceinline__ Dots<A> sum_pair(const Dots<A>& first, const Dots<A>&
   return sums;
 }
 
-// Sums a batch of points over the group. A lane gets the sums of point `lane % kBatch`.
-template <class A>
-__device__ __forceinline__ Dots<A> sum_batch(Groups groups, const Dots<A> (&parts)[kBatch]) {
-  Dots<A> sums = sum_pair(sum_pair(parts[0], parts[1], 1), sum_pair(parts[2], parts[3], 1), 2);
-#pragma unroll 1
-  for (int distance = kBatch; distance < groups.size(); distance *= 2) {
-#pragma unroll
-    for (A& sum : sums.item) sum += __shfl_xor_sync(kAllLanes, sum, distance);
+// Sums the parts of N points from `first` on over N lanes. A lane gets the sums of the point
+// `first + lane % N`. This takes a third of the shuffles of summing each point by itself. Points
+// from `count` on are skipped.
+template <int N, class A, class F>
+__device__ __forceinline__ PerTap<A> sum_parts(int first, int count, F parts_of) {
+  if constexpr (N == 1) {
+    return parts_of(first);
+  } else {
+    if (first >= count) return {};
+    const PerTap<A> lower = sum_parts<N / 2, A>(first, count, parts_of);
+    const PerTap<A> higher = sum_parts<N / 2, A>(first + N / 2, count, parts_of);
+    return sum_pair(lower, higher, N / 2);
   }
-  return sums;
 }
 
-// The dot products of this lane's point, whose taps are at `cells`. The group's first `count` lanes
-// have a point.
-template <class T, int V>
-__device__ __forceinline__ Taps<Acc<T>> find_dots(const QueryParams& params, const Head& head,
-                                                  const Query& query, Vector<int, kTaps> cells,
-                                                  int count) {
+// The dot products of this lane's point, whose taps are at `cells`. At most the group's first
+// `count` lanes have a point.
+template <class T>
+__device__ __forceinline__ Taps<Acc<T>> find_dots(const Problem& problem, const Query& query,
+                                                  PerTap<int> cells, int count) {
   using A = Acc<T>;
-  const Problem& problem = params.problem;
-  const Groups groups = params.groups;
-  const int channels = problem.channels();
-  Vector<int, kTaps>* const group_cells = shared_memory<Exchange<A>>()->rows + groups.first_slot();
-  __syncwarp();  // The last cells may still be in use.
-  group_cells[groups.member()] = cells;
+  PerTap<int>* const group_cells = group_memory<SharedTerms<A>>().rows;
+  __syncwarp();  // Other lanes may still be reading the last cells.
+  group_cells[member_index()] = cells;
   __syncwarp();
 
-  Dots<A> dots = {};
-  for (int slab = 0; slab < channels; slab += groups.size() * V) {
-    const int channel = slab + groups.member() * V;
-    const Rows<T, V> values(problem.value.at<T>(head.image, 0, head.head) + channel,
-                            problem.value.stride[1]);
-    Vector<T, V> grad = {};
-    if (channel < channels) {
-      grad = load_vector<V>(problem.output.at<T>() + query.row * channels + channel);
-    }
-    for (int first = 0; first < count; first += kBatch) {
-      Dots<A> parts[kBatch] = {};
-      if (channel < channels) {
+  PerTap<A> dots = {};
+  for (int slab = 0; slab < problem.channels(); slab += kSlabChannels) {
+    const int channel = slab + member_index() * kLaneChannels;
+    const Rows<T> values(problem.value, query.head, channel);
+    const Rows<T> grads(problem.output, query.head, channel);
+    const Channels<T> grad = grads[query.exists ? query.index : kNoRow];
+    const PerTap<A> sums = sum_parts<kGroupSize, A>(
+        0, count, [&](int point) { return multiply(values, group_cells[point], grad); });
 #pragma unroll
-        for (int i = 0; i < kBatch; ++i) parts[i] = multiply(values, group_cells[first + i], grad);
-      }
-      const Dots<A> sums = sum_batch(groups, parts);
-      if (Range{first, first + kBatch}.contains(groups.member())) add_row(dots, A(1), sums);
-    }
+    for (int tap = 0; tap < kTaps; ++tap) dots.item[tap] += sums.item[tap];
   }
-  // Off the map, a gradient that is not finite has made NaN of the zeros.
-  const auto on_map = [&](int tap) { return cells.item[tap] == kNoRow ? A(0) : dots.item[tap]; };
-  return {on_map(0), on_map(1), on_map(2), on_map(3)};
+  // Off the map, a gradient that is not finite has turned the zeros into NaN.
+  const PerTap<int> own_cells = group_cells[member_index()];
+  const auto dot = [&](int tap) { return own_cells.item[tap] == kNoRow ? A(0) : dots.item[tap]; };
+  return {dot(0), dot(1), dot(2), dot(3)};
 }
 
 // Writes to the gradient of `argument`, if it is wanted.
@@ -104,50 +91,45 @@ template <class T>
 __device__ __forceinline__ void write_element(void* grad, const View& argument, int64_t index,
                                               Acc<T> value) {
   if (!grad) return;
-  if (is_narrow<T>(argument)) {
+  if (sizeof(T) == 2 && argument.dtype != DType::Float32) {
     static_cast<T*>(grad)[index] = T(value);
   } else {
     static_cast<Acc<T>*>(grad)[index] = value;
   }
 }
 
-template <class T, int V>
-__global__ void __launch_bounds__(kGroupThreads, 2)
+template <class T>
+__global__ void __launch_bounds__(kBlockThreads, blocks_per_sm<T>(3))
     differentiate_points(const __grid_constant__ QueryParams params) {
   using A = Acc<T>;
   const Problem& problem = params.problem;
-  const Groups groups = params.groups;
+  const Query query(params);
 
-  for_each_head(problem, [&](const Head& head) {
-    const Query query = find_query(params, head);
-    for (int first = 0; first < problem.points(); first += groups.size()) {
-      const int count = std::min(problem.points() - first, groups.size());
-      const bool has_point = query.exists && groups.member() < count;
-      const int64_t index = query.row * problem.points() + first + groups.member();
-      const Point<A> point = has_point ? read_point<T>(problem, index) : Point<A>{};
-      const Level level = params.levels[params.levels.level_of_point(first + groups.member())];
-      const Place<A> place = has_point ? find_place(point, level) : Place<A>{};
-
-      const Taps<A> dots = find_dots<T, V>(params, head, query, find_cells(place, level), count);
-      if (!has_point) continue;
-      const PointGradient<A> gradient =
-          place.reaches_map
-              ? point_gradient(dots, place.fractions, point.weight, A(level.height), A(level.width))
-              : PointGradient<A>{};
-      write_element<T>(problem.locations_grad, problem.locations, 2 * index, gradient.x);
-      write_element<T>(problem.locations_grad, problem.locations, 2 * index + 1, gradient.y);
-      write_element<T>(problem.weights_grad, problem.weights, index, gradient.weight);
+  for (int first = 0; first < problem.points(); first += kGroupSize) {
+    const LanePoint<T> point(params, query, first);
+    const Taps<A> dots = find_dots<T>(problem, query, find_cells(point.place, point.level),
+                                      problem.points() - first);
+    PointGradient<A> gradient = point_gradient(dots, point.place.fractions, point.weight,
+                                               A(point.level.height), A(point.level.width));
+    if (!point.place.reaches_map) gradient = {};
+    if (point.exists) {
+      write_element<T>(problem.locations_grad, problem.locations, 2 * point.index, gradient.x);
+      write_element<T>(problem.locations_grad, problem.locations, 2 * point.index + 1, gradient.y);
+      write_element<T>(problem.weights_grad, problem.weights, point.index, gradient.weight);
     }
-  });
+  }
 }
 
 }  // namespace
 
-void backward(const Problem& problem, Context& context) {
-  const LevelTable levels(problem, context);
+void backward(const Problem& given, Context& context) {
+  const LevelTable levels(given, context);
+  Problem problem = given;
+  problem.output = with_vector_rows(given.output, context);
   if (problem.locations_grad || problem.weights_grad) {
-    dispatch_lanes({problem.value, problem.output}, [&]<class T, int V>() {
-      launch_queries<T, V>(differentiate_points<T, V>, problem, levels, context);
+    problem.value = with_vector_rows(given.value, context);
+    dispatch_float(problem.value.dtype, [&]<class T>() {
+      launch_queries<T>(context, differentiate_points<T>, problem, levels);
     });
   }
   if (problem.value_grad) write_value_gradient(problem, levels, context);

@@ -3,6 +3,7 @@
 // as their taps. Within a bin, points keep the order that they have in the arguments.
 #pragma once
 
+#include "deformable_attention/cuda_heads.cuh"
 #include "deformable_attention/cuda_levels.cuh"
 
 namespace pyops::deformable_attention {
@@ -17,8 +18,8 @@ PYOPS_INLINE int bin_at(const Level& level, int top, int left) {
 
 // Where a level's bins start among a head's. The host may not know the shapes, but no level with
 // cells has more than 2 * cells + 2 bins.
-PYOPS_INLINE int64_t first_bin(int cells_before, int levels_before) {
-  return 2 * (int64_t(cells_before) + levels_before);
+PYOPS_INLINE unsigned first_bin(int cells_before, int levels_before) {
+  return 2 * unsigned(cells_before + levels_before);
 }
 
 template <class A>
@@ -32,19 +33,40 @@ struct alignas(16) BinnedPoint {
 constexpr int kWindow = 32;
 constexpr unsigned kNoBin = 0xffffffff;
 
-template <class A>
-struct Bins {
-  int64_t points_per_head, bins_per_head, windows_per_head;
-  BinnedPoint<A>* points;  // Those that miss the map are in no bin, and are not written.
-  Range* ranges;           // Each bin's positions in its head's points.
-  unsigned* window_bins;   // The bin of each window's first point, or kNoBin.
+// An array in scratch memory for each head of a batch.
+template <class T>
+struct PerHead {
+  T* data;
+  int64_t size;
+
+  __device__ __forceinline__ T* of_block() const { return data + blockIdx.y * size; }
 };
 
-// The bytes of working memory that `sort_into_bins` needs.
+template <class A>
+struct Bins {
+  PerHead<BinnedPoint<A>> points;  // Those that miss the map are in no bin, and are not written.
+  PerHead<Range> ranges;           // Each bin's positions in `points`.
+  PerHead<unsigned> window_bins;   // The bin of each window's first point, or kNoBin.
+
+  Bins(const Problem& problem, int batch_size, Context& context) {
+    points.size = problem.queries() * problem.points();
+    ranges.size = first_bin(problem.cells(), problem.level_count);
+    window_bins.size = count_windows(problem);
+    points.data = context.scratch<BinnedPoint<A>>(batch_size * points.size);
+    ranges.data = context.scratch<Range>(batch_size * ranges.size);
+    window_bins.data = context.scratch<unsigned>(batch_size * window_bins.size);
+  }
+
+  static int64_t count_windows(const Problem& problem) {
+    return ceil_div(problem.queries() * problem.points(), kWindow);
+  }
+};
+
+// The working memory that `sort_into_bins` needs for each head.
 int64_t sorting_bytes(const Problem& problem);
 
 template <class A>
-Bins<A> sort_into_bins(const Problem& problem, const LevelTable& levels, void* working_memory,
-                       Context& context);
+void sort_into_bins(const Problem& problem, const LevelTable& levels, const HeadBatch& heads,
+                    const Bins<A>& bins, void* working_memory, Context& context);
 
 }  // namespace pyops::deformable_attention

@@ -1,4 +1,5 @@
-// Deformable attention on CUDA. A group of lanes sums the taps of one query and head in registers.
+// Deformable attention on CUDA. A group of lanes sums the taps of one query and head in registers,
+// eight points at a time. Each tap is one read of a row, so the bandwidth of L1 is the limit.
 #include "deformable_attention/cuda_queries.cuh"
 
 namespace pyops::deformable_attention {
@@ -6,61 +7,55 @@ namespace {
 
 using namespace cuda;
 
+// Puts the taps of this lane's point into its slot.
 template <class T>
-__device__ __forceinline__ Terms<Acc<T>> find_terms(const QueryParams& params, const Query& query,
-                                                    int index) {
-  const Problem& problem = params.problem;
-  if (!query.exists || index >= problem.points()) return {{kNoRow, kNoRow, kNoRow, kNoRow}, {}};
-  const auto point = read_point<T>(problem, query.row * problem.points() + index);
-  const Level level = params.levels[params.levels.level_of_point(index)];
-  const auto place = find_place(point, level);
-  const auto weights = place.fractions.tap_weights(point.weight);
-  Terms<Acc<T>> terms{
-      find_cells(place, level),
-      {weights.top_left, weights.top_right, weights.bottom_left, weights.bottom_right}};
+__device__ __forceinline__ void share_taps(const LanePoint<T>& point, SharedTerms<Acc<T>>& terms) {
+  const PerTap<int> cells = find_cells(point.place, point.level);
+  PerTap<Acc<T>> weights = tap_weights(point.place.fractions, point.weight);
 #pragma unroll
   for (int tap = 0; tap < kTaps; ++tap) {
-    // The weight may not be finite.
-    if (terms.rows.item[tap] == kNoRow) terms.weights.item[tap] = 0;
+    if (cells.item[tap] == kNoRow) weights.item[tap] = 0;  // It may have been NaN.
   }
-  return terms;
+  __syncwarp();  // Other lanes may still be reading the last terms.
+  terms.rows[member_index()] = cells;
+  terms.weights[member_index()] = weights;
+  __syncwarp();
 }
 
-template <class T, int V>
-__global__ void __launch_bounds__(kGroupThreads, 3)
+template <class T>
+__global__ void __launch_bounds__(kBlockThreads, blocks_per_sm<T>(4))
     attend(const __grid_constant__ QueryParams params) {
   using A = Acc<T>;
   const Problem& problem = params.problem;
-  const Groups groups = params.groups;
-  const int channels = problem.channels();
+  const int channels = problem.channels(), points = problem.points();
+  const Query query(params);
+  SharedTerms<A>& terms = group_memory<SharedTerms<A>>();
 
-  for_each_head(problem, [&](const Head& head) {
-    const Query query = find_query(params, head);
-    for (int slab = 0; slab < channels; slab += groups.size() * V) {
-      // Lanes past the last channel read the slab's first, and write nothing.
-      const int channel = slab + groups.member() * V;
-      const Rows<T, V> values(
-          problem.value.at<T>(head.image, 0, head.head) + (channel < channels ? channel : slab),
-          problem.value.stride[1]);
-      Vector<A, V> sums;
-#pragma unroll
-      for (A& sum : sums.item) sum = params.levels.refused() ? kNaN<A> : 0;
-      add_terms(groups, values, problem.points(), sums,
-                [&](int index) { return find_terms<T>(params, query, index); });
-      if (query.exists && channel < channels) {
-        store_row(problem.output.at<T>() + query.row * channels + channel, sums);
-      }
+  for (int slab = 0; slab < channels; slab += kSlabChannels) {
+    const int channel = slab + member_index() * kLaneChannels;
+    const Rows<T> values(problem.value, query.head, channel);
+    const A initial = params.levels.refused() ? kNaN<A> : 0;
+    Channels<A> sums = {initial, initial, initial, initial};
+    for (int first = 0; first < points; first += kGroupSize) {
+      share_taps(LanePoint<T>(params, query, first), terms);
+      unrolled<kGroupSize / kSlotsInFlight>(ceil_div(points - first, kSlotsInFlight), [&](int i) {
+        add_slots(terms, i * kSlotsInFlight, values, sums);
+      });
     }
-  });
+    if (query.exists) {
+      store_row(problem.output.at<T>() + query.row * channels, channel, channels, sums);
+    }
+  }
 }
 
 }  // namespace
 
-void forward(const Problem& problem, Context& context) {
-  const LevelTable levels(problem, context);
-  dispatch_lanes({problem.value, problem.output}, [&]<class T, int V>() {
-    launch_queries<T, V>(attend<T, V>, problem, levels, context);
-  });
+void forward(const Problem& given, Context& context) {
+  const LevelTable levels(given, context);
+  Problem problem = given;
+  problem.value = with_vector_rows(given.value, context);
+  dispatch_float(problem.value.dtype,
+                 [&]<class T>() { launch_queries<T>(context, attend<T>, problem, levels); });
 }
 
 }  // namespace pyops::deformable_attention

@@ -1,50 +1,59 @@
-// What the kernels share in which a group of lanes takes one head of one query. A block has
-// neighbouring queries of the same head, whose taps overlap and so hit in L1.
+// The parts common to the kernels in which a group takes one head of one query. A block has
+// consecutive queries of the same head. In an encoder their taps overlap, and so they hit in L1.
 #pragma once
 
-#include "deformable_attention/cuda_groups.cuh"
 #include "deformable_attention/cuda_points.cuh"
 
 namespace pyops::deformable_attention {
 
 struct QueryParams {
-  Problem problem;
+  Problem problem;  // With vector rows in the tensors that the kernel reads.
   LevelTable levels;
-  Groups groups;
+  HeadBatch heads;
 };
 
-template <class T, int V>
-void launch_queries(void (*kernel)(QueryParams), const Problem& problem, const LevelTable& levels,
-                    Context& context) {
-  const Groups groups(problem.channels(), V);
-  cuda::launch(context, kernel, ceil_div(problem.queries(), groups.per_block()),
-               problem.images() * problem.heads(), kGroupThreads, sizeof(Exchange<Acc<T>>),
-               QueryParams{problem, levels, groups});
+template <class T>
+void launch_queries(Context& context, void (*kernel)(QueryParams), const Problem& problem,
+                    const LevelTable& levels) {
+  for_each_batch(problem, head_batch_size(problem), [&](const HeadBatch& heads) {
+    launch_groups<SharedTerms<Acc<T>>>(context, kernel, problem.queries(),
+                                       QueryParams{problem, levels, heads});
+  });
 }
 
+// A group's query.
 struct Query {
-  int64_t row;  // Counts through [N, queries, heads].
+  Head head;
+  int index;
   bool exists;  // A group past the last query only keeps step with its warp.
+  int64_t row;  // Counts through [N, queries, heads].
+
+  __device__ __forceinline__ explicit Query(const QueryParams& params)
+      : head(params.heads.head_of_block()),
+        index(group_index()),
+        exists(index < int(params.problem.queries())),
+        row((head.image * params.problem.queries() + index) * params.problem.heads() + head.head) {}
 };
 
-__device__ __forceinline__ Query find_query(const QueryParams& params, const Head& head) {
-  const Problem& problem = params.problem;
-  const int query = blockIdx.x * params.groups.per_block() + params.groups.index();
-  const int64_t nearest = std::min<int64_t>(query, problem.queries() - 1);
-  return {(head.image * problem.queries() + nearest) * problem.heads() + head.head,
-          query == nearest};
-}
+// A lane's point, among the query's points from `first` on.
+template <class T>
+struct LanePoint {
+  bool exists;    // If not, it does not reach the map.
+  int64_t index;  // Counts through `problem.weights`.
+  Acc<T> weight;
+  Level level;
+  Place<Acc<T>> place;
 
-// The cells of a point's taps, in the order of Taps, with kNoRow for those off the map.
-template <class A>
-__device__ __forceinline__ cuda::Vector<int, kTaps> find_cells(const Place<A>& place,
-                                                               const Level& level) {
-  const bool has_left = place.left >= 0, has_right = place.left + 1 < level.width;
-  const bool has_top = place.reaches_map && place.top >= 0;
-  const bool has_bottom = place.reaches_map && place.top + 1 < level.height;
-  const int top = level.start + place.top * level.width + place.left, bottom = top + level.width;
-  return {has_top && has_left ? top : kNoRow, has_top && has_right ? top + 1 : kNoRow,
-          has_bottom && has_left ? bottom : kNoRow, has_bottom && has_right ? bottom + 1 : kNoRow};
-}
+  __device__ __forceinline__ LanePoint(const QueryParams& params, const Query& query, int first) {
+    const int number = first + member_index(), points = params.problem.points();
+    exists = query.exists && number < points;
+    index = query.row * points + number;
+    const Point<Acc<T>> point = read_point<T>(params.problem, exists ? index : 0);
+    weight = point.weight;
+    level = params.levels[params.levels.level_of_point(number)];
+    place = find_place(point, level);
+    place.reaches_map &= exists;
+  }
+};
 
 }  // namespace pyops::deformable_attention

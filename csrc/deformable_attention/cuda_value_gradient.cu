@@ -1,253 +1,256 @@
-// The gradient of the value, as a gather. The points are sorted into bins, and a group of lanes
-// sums one cell from the four bins round it, in the points' order. Each element is written once: no
-// floating-point atomics, no pass to zero the gradient, the same bits every run.
+// The gradient of the value, as a gather. The points are sorted into bins, and a group sums one
+// cell from the four bins round it. Each element is written once, so there are no floating-point
+// atomics and no pass to zero the gradient. The order of a cell's sum depends only on its own
+// points.
 //
-// Coarse levels have hundreds of points in a bin, and any bin may have them all. Such a bin is
-// first cut into pieces. A warp sums a piece for all four taps, and the cells add those sums.
+// An encoder's coarse levels have hundreds of points in a bin, and any bin may have them all. Such
+// a crowded bin is first cut into pieces. A group sums a piece for all four taps at once, and the
+// cells add those sums in place of the points.
+//
+// Scratch memory is about 32 bytes for each point. To bound it, the heads are taken in batches.
 #include "deformable_attention/cuda_value_gradient.cuh"
 
 #include "deformable_attention/cuda_bins.cuh"
-#include "deformable_attention/cuda_groups.cuh"
+#include "deformable_attention/cuda_points.cuh"
 
 namespace pyops::deformable_attention {
 namespace {
 
 using namespace cuda;
 
-constexpr int kWarps = kGroupThreads / kWarp;
-constexpr int kMinPieceShift = 2;  // A piece has at least 2^this windows, if its bin has.
+// A batch's working memory, unless one head needs more. Its bins take about as much again.
+constexpr int64_t kMaxWorkingBytes = 128 << 20;
+// About twice what a large GPU runs at once.
+constexpr int kEnoughGroups = 1 << 15;
 
 template <class A>
 struct Params {
   Problem problem;
   LevelTable levels;
-  Groups groups;
+  HeadBatch heads;
   Bins<A> bins;
-  A* piece_sums;  // [N, heads, windows, kTaps, channels].
+  PerHead<A> piece_sums;  // [windows, kTaps, padded channels].
 };
 
-// A crowded bin holds the start of at least one window, which no other bin does.
 __device__ __forceinline__ bool is_crowded(Range bin) { return bin.size() >= kWindow; }
 
-// The pieces of a crowded bin. They are numbered as the first of the windows that start in it, so
-// each has a warp and a place for its sums, without any count of the crowded bins. Their length is
-// about the root of the bin's, so that neither a warp nor a cell has much to add.
+// The pieces of a crowded bin. They take the numbers of the first windows that start in the bin,
+// which are no other bin's. So each has a group and a place for its sums, without any list of the
+// crowded bins. Their length grows as the square root of the bin's, so that neither a piece nor a
+// cell has much to add.
 class Pieces {
  public:
   __device__ __forceinline__ explicit Pieces(Range bin) : bin_(bin) {
     const int first = ceil_div(unsigned(bin.begin), kWindow);
-    const int windows = ceil_div(unsigned(bin.end), kWindow) - first;
-    shift_ = std::max((31 - __clz(windows)) / 2, int(kMinPieceShift));
-    numbers_ = {first, first + ((windows - 1) >> shift_) + 1};
+    const unsigned windows = unsigned(bin.size()) / kWindow;
+    const int log2_windows = 31 - __clz(windows);
+    numbers_ = {first, first + int(windows >> std::max(log2_windows / 2 - 1, 0))};
   }
 
   __device__ __forceinline__ Range numbers() const { return numbers_; }
 
   __device__ __forceinline__ Range positions(int number) const {
-    const int length = kWindow << shift_, begin = bin_.begin + (number - numbers_.begin) * length;
-    return {begin, number + 1 == numbers_.end ? bin_.end : begin + length};
+    const int length = ceil_div(unsigned(bin_.size()), numbers_.size());
+    const int begin = bin_.begin + (number - numbers_.begin) * length;
+    return {begin, std::min(begin + length, bin_.end)};
   }
 
  private:
   Range bin_, numbers_;
-  int shift_;
 };
 
+// The point at `position`, or one that adds nothing if that is not before `end`.
 template <class A>
-__device__ __forceinline__ Vector<A, kTaps> tap_weights(const BinnedPoint<A>& point) {
-  const Taps<A> weights = point.fractions.tap_weights(point.weight);
-  return {weights.top_left, weights.top_right, weights.bottom_left, weights.bottom_right};
+__device__ __forceinline__ BinnedPoint<A> point_at(const BinnedPoint<A>* points, int position,
+                                                   int end) {
+  return position < end ? points[position] : BinnedPoint<A>{{}, 0, kNoRow};
 }
 
-// The result's gradient at each query, from `channel` on.
-template <class T, int V>
-__device__ __forceinline__ Rows<T, V> grad_rows(const Problem& problem, const Head& head,
-                                                int channel) {
-  return {problem.output.at<T>(head.image, 0, head.head) + channel, problem.output.stride[1]};
-}
-
-template <class A>
-__device__ __forceinline__ A* piece_sums_of(const Params<A>& params, const Head& head) {
-  return params.piece_sums +
-         head.index * params.bins.windows_per_head * kTaps * params.problem.channels();
-}
-
-// Sums the points at `positions` for each of their taps. Every lane gets the sums of its channels.
-template <class T, class A, int V>
-__device__ __forceinline__ void sum_piece(Groups groups, const BinnedPoint<A>* points,
-                                          Range positions, const Rows<T, V>& grads,
-                                          Vector<A, V> (&sums)[kTaps]) {
-  Exchange<A>& exchange = *shared_memory<Exchange<A>>();
-  const int first_slot = groups.first_slot();
-  for (; !positions.empty(); positions.begin += kWarp) {
-    const int position = positions.begin + lane_index();
-    const auto point = position < positions.end ? points[position] : BinnedPoint<A>{{}, 0, kNoRow};
-    __syncwarp();  // The last terms may still be in use.
-    exchange.rows[first_slot + groups.member()].item[0] = point.query;
-    exchange.weights[first_slot + groups.member()] = tap_weights(point);
+// Adds the points at `positions` to the sums of each tap. The whole warp must call it.
+template <class T, class A>
+__device__ __forceinline__ void add_points(const BinnedPoint<A>* points, Range positions,
+                                           const Rows<T>& grads, Channels<A> (&sums)[kTaps]) {
+  SharedTerms<A>& terms = group_memory<SharedTerms<A>>();
+  const int member = member_index();
+  BinnedPoint<A> point = point_at(points, positions.begin + member, positions.end);
+  while (__any_sync(kAllLanes, !positions.empty())) {
+    __syncwarp();  // Other lanes may still be reading the last terms.
+    terms.rows[member / kTaps].item[member % kTaps] = point.query;
+    terms.weights[member] = tap_weights(point.fractions, point.weight);
     __syncwarp();
-    for (int slot = first_slot; slot < first_slot + groups.size(); slot += kMinGroupSize) {
-      Vector<T, V> loaded[kMinGroupSize];
+    positions.begin += kGroupSize;
+    point = point_at(points, positions.begin + member, positions.end);
+
+    const PerTap<int> queries[] = {terms.rows[0], terms.rows[1]};
+    Channels<T> loaded[kGroupSize];
 #pragma unroll
-      for (int i = 0; i < kMinGroupSize; ++i) loaded[i] = grads[exchange.rows[slot + i].item[0]];
+    for (int i = 0; i < kGroupSize; ++i) loaded[i] = grads[queries[i / kTaps].item[i % kTaps]];
 #pragma unroll
-      for (int i = 0; i < kMinGroupSize; ++i) {
-        const auto weights = exchange.weights[slot + i];
+    for (int i = 0; i < kGroupSize; ++i) {
+      const PerTap<A> weights = terms.weights[i];
 #pragma unroll
-        for (int tap = 0; tap < kTaps; ++tap) add_row(sums[tap], weights.item[tap], loaded[i]);
-      }
-    }
-  }
-#pragma unroll 1
-  for (int distance = groups.size(); distance < kWarp; distance *= 2) {
-#pragma unroll
-    for (int tap = 0; tap < kTaps; ++tap) {
-#pragma unroll
-      for (A& sum : sums[tap].item) sum += __shfl_xor_sync(kAllLanes, sum, distance);
+      for (int tap = 0; tap < kTaps; ++tap) add_row(sums[tap], weights.item[tap], loaded[i]);
     }
   }
 }
 
-// A warp for each window sums the piece of that number, if there is one.
-template <class T, int V>
-__global__ void __launch_bounds__(kGroupThreads, 3)
+// A group for each window sums the piece of that number, if there is one.
+template <class T>
+__global__ void __launch_bounds__(kBlockThreads, blocks_per_sm<T>(3))
     sum_pieces(const __grid_constant__ Params<Acc<T>> params) {
   using A = Acc<T>;
   const Bins<A>& bins = params.bins;
-  const Groups groups = params.groups;
-  const int window = blockIdx.x * kWarps + warp_index(), channels = params.problem.channels();
-  if (window >= bins.windows_per_head) return;
+  const int window = group_index(), channels = pad_channels(params.problem.channels());
+  const unsigned bin_index =
+      window < bins.window_bins.size ? bins.window_bins.of_block()[window] : kNoBin;
+  const Range bin = bin_index == kNoBin ? Range{} : bins.ranges.of_block()[bin_index];
+  const bool has_piece = is_crowded(bin) && Pieces(bin).numbers().contains(window);
+  if (!__any_sync(kAllLanes, has_piece)) return;
+  const Range positions = has_piece ? Pieces(bin).positions(window) : Range{};
 
-  for_each_head(params.problem, [&](const Head& head) {
-    const unsigned bin_index = bins.window_bins[head.index * bins.windows_per_head + window];
-    if (bin_index == kNoBin) return;
-    const Range bin = bins.ranges[head.index * bins.bins_per_head + bin_index];
-    if (!is_crowded(bin)) return;
-    const Pieces pieces(bin);
-    if (!pieces.numbers().contains(window)) return;
-
-    for (int slab = 0; slab < channels; slab += groups.size() * V) {
-      const int channel = slab + groups.member() * V;
-      Vector<A, V> sums[kTaps] = {};
-      sum_piece(groups, bins.points + head.index * bins.points_per_head, pieces.positions(window),
-                grad_rows<T, V>(params.problem, head, channel < channels ? channel : slab), sums);
-      if (channel >= channels || lane_index() >= groups.size()) continue;
-      A* const target = piece_sums_of(params, head) + int64_t(window) * kTaps * channels + channel;
+  for (int slab = 0; slab < channels; slab += kSlabChannels) {
+    const int channel = slab + member_index() * kLaneChannels;
+    const Rows<T> grads(params.problem.output, params.heads.head_of_block(), channel);
+    Channels<A> sums[kTaps] = {};
+    add_points(bins.points.of_block(), positions, grads, sums);
+    if (!has_piece || channel >= channels) continue;
+    A* const target = params.piece_sums.of_block() + int64_t(window) * kTaps * channels + channel;
 #pragma unroll
-      for (int tap = 0; tap < kTaps; ++tap) store_row(target + int64_t(tap) * channels, sums[tap]);
-    }
-  });
+    for (int tap = 0; tap < kTaps; ++tap) store_vector(target + tap * channels, sums[tap]);
+  }
 }
 
-// For each tap, the bin in which that tap is `cell`.
+// For each tap, the bin whose points have `cell` as that tap.
 template <class A>
-__device__ __forceinline__ void find_bins(const Params<A>& params, const Head& head, int cell,
-                                          Range (&around)[kTaps]) {
-  const int index = params.levels.level_of_cell(cell);
-  const Level level = params.levels[index];
-  const int y = unsigned(cell - level.start) / level.width,
-            x = cell - level.start - y * level.width;
-  const Range* const ranges =
-      params.bins.ranges + head.index * params.bins.bins_per_head + first_bin(level.start, index);
-#pragma unroll
-  for (int tap = 0; tap < kTaps; ++tap)
-    around[tap] = ranges[bin_at(level, y - tap / 2, x - tap % 2)];
+__device__ __forceinline__ PerTap<Range> find_bins(const Params<A>& params, int cell) {
+  const int level_index = params.levels.level_of_cell(cell);
+  const Level level = params.levels[level_index];
+  if (level.width == 0) return {};  // The shapes were refused.
+  const int y = unsigned(cell - level.start) / level.width;
+  const int x = cell - level.start - y * level.width;
+  const Range* const ranges = params.bins.ranges.of_block() + first_bin(level.start, level_index);
+  const Range* const below = ranges + bin_at(level, y, x);
+  const Range* const above = ranges + bin_at(level, y - 1, x);
+  return {below[0], below[-1], above[0], above[-1]};
 }
 
-// Adds a list of terms for each tap, side by side. term_of(tap, number, row, weight) gives one.
-template <class T, class A, int V, class F>
-__device__ __forceinline__ void add_lists(Groups groups, const Rows<T, V>& rows,
-                                          const Range (&lists)[kTaps], Vector<A, V>& sums,
-                                          F term_of) {
-  int longest = 0;
-#pragma unroll
-  for (const Range& list : lists) longest = std::max(longest, list.size());
-  add_terms(groups, rows, longest, sums, [&](int item) {
-    Terms<A> terms{{kNoRow, kNoRow, kNoRow, kNoRow}, {}};
-#pragma unroll
-    for (int tap = 0; tap < kTaps; ++tap) {
-      if (item >= lists[tap].size()) continue;
-      term_of(tap, lists[tap].begin + item, terms.rows.item[tap], terms.weights.item[tap]);
-    }
-    return terms;
+template <class A>
+struct CellsMemory {
+  SharedTerms<A> terms;
+  PerTap<Range> bins[kGroupSize];  // Of each of the group's cells.
+};
+
+template <class A>
+struct Term {
+  int row;
+  A weight;
+};
+
+// Adds a list of terms for each tap. Lanes `tap` and `tap + kTaps` have that tap's list, and take
+// its terms in turn. term_at(position) must give kNoRow past the list's end. The whole warp must
+// call this.
+template <class T, class A, class F>
+__device__ __forceinline__ void add_lists(Range list, const Rows<T>& rows, Channels<A>& sums,
+                                          F term_at) {
+  static_assert(kSlotsInFlight * kTaps == kGroupSize);
+  SharedTerms<A>& terms = group_memory<CellsMemory<A>>().terms;
+  const int slot = member_index() / kTaps, tap = member_index() % kTaps;
+  int position = list.begin + slot;
+  Term<A> term = term_at(position);
+  while (__any_sync(kAllLanes, position < list.end)) {
+    __syncwarp();  // Other lanes may still be reading the last terms.
+    terms.rows[slot].item[tap] = term.row;
+    terms.weights[slot].item[tap] = term.weight;
+    __syncwarp();
+    position += kSlotsInFlight;
+    term = term_at(position);
+    add_slots(terms, 0, rows, sums);
+  }
+}
+
+// The sum of a cell, from `channel` on. `bin` is the one for this lane's tap.
+template <class T, class A>
+__device__ __forceinline__ Channels<A> sum_cell(const Params<A>& params, const Rows<T>& grads,
+                                                Range bin, int channel) {
+  const int tap = member_index() % kTaps;
+  Channels<A> sums = {};
+  if (!__any_sync(kAllLanes, !bin.empty())) return sums;
+
+  const Range positions = is_crowded(bin) ? Range{} : bin;
+  const BinnedPoint<A>* const points = params.bins.points.of_block();
+  add_lists(positions, grads, sums, [&](int position) {
+    const BinnedPoint<A> point = point_at(points, position, positions.end);
+    const Taps<A> weights = point.fractions.tap_weights(point.weight);
+    const A top = tap % 2 ? weights.top_right : weights.top_left;
+    const A bottom = tap % 2 ? weights.bottom_right : weights.bottom_left;
+    return Term<A>{point.query, tap / 2 ? bottom : top};
   });
+  if (!__any_sync(kAllLanes, is_crowded(bin))) return sums;
+
+  const int channels = pad_channels(params.problem.channels());
+  const Range numbers = is_crowded(bin) ? Pieces(bin).numbers() : Range{};
+  const Rows<A> piece_sums(params.piece_sums.of_block(), channels, channel, channels);
+  add_lists(numbers, piece_sums, sums, [&](int number) {
+    return number < numbers.end ? Term<A>{number * kTaps + tap, 1} : Term<A>{kNoRow, 0};
+  });
+  return sums;
 }
 
-template <class T, int V>
-__global__ void __launch_bounds__(kGroupThreads, 3)
+// A group takes up to kGroupSize cells, and each lane finds the bins of one. That makes an empty
+// cell cheap, and most of a decoder's are empty. The cells are a grid apart, so that every group
+// has its share of the busy levels.
+template <class T>
+__global__ void __launch_bounds__(kBlockThreads, blocks_per_sm<T>(3))
     gather_cells(const __grid_constant__ Params<Acc<T>> params) {
-  using A = Acc<T>;
   const Problem& problem = params.problem;
-  const Groups groups = params.groups;
-  const int cell = blockIdx.x * groups.per_block() + groups.index(), channels = problem.channels();
+  const int cells = problem.cells(), channels = problem.channels();
+  const int step = gridDim.x * kBlockGroups;
+  PerTap<Range>* const bins = group_memory<CellsMemory<Acc<T>>>().bins;
+  const int64_t own_cell = group_index() + int64_t(member_index()) * step;
+  bins[member_index()] = own_cell < cells ? find_bins(params, int(own_cell)) : PerTap<Range>{};
+  __syncwarp();
 
-  for_each_head(problem, [&](const Head& head) {
-    Range around[kTaps] = {};
-    if (cell < problem.cells() && !params.levels.refused()) find_bins(params, head, cell, around);
-    const BinnedPoint<A>* const points =
-        params.bins.points + head.index * params.bins.points_per_head;
-
-    for (int slab = 0; slab < channels; slab += groups.size() * V) {
-      // Lanes past the last channel read the slab's first, and write nothing.
-      const int channel = slab + groups.member() * V;
-      const int source_channel = channel < channels ? channel : slab;
-      Vector<A, V> sums = {};
-      Range lists[kTaps];
-      bool has_pieces = false;
-#pragma unroll
-      for (int tap = 0; tap < kTaps; ++tap) {
-        has_pieces |= is_crowded(around[tap]);
-        lists[tap] = is_crowded(around[tap]) ? Range{} : around[tap];
-      }
-      add_lists(groups, grad_rows<T, V>(problem, head, source_channel), lists, sums,
-                [&](int tap, int position, int& row, A& weight) {
-                  const BinnedPoint<A> point = points[position];
-                  row = point.query;
-                  weight = tap_weights(point).item[tap];
-                });
-      if (__any_sync(kAllLanes, has_pieces)) {
-#pragma unroll
-        for (int tap = 0; tap < kTaps; ++tap) {
-          lists[tap] = is_crowded(around[tap]) ? Pieces(around[tap]).numbers() : Range{};
-        }
-        const Rows<A, V> piece_sums(piece_sums_of(params, head) + source_channel, channels);
-        add_lists(groups, piece_sums, lists, sums, [&](int tap, int number, int& row, A& weight) {
-          row = number * kTaps + tap;
-          weight = 1;
-        });
-      }
-      if (cell < problem.cells() && channel < channels) {
-        const int64_t row = (head.image * problem.cells() + cell) * problem.heads() + head.head;
-        store_row(static_cast<T*>(problem.value_grad) + row * channels + channel, sums);
-      }
+  const Head head = params.heads.head_of_block();
+  const int cell_stride = problem.heads() * channels;
+  T* const first_row =
+      static_cast<T*>(problem.value_grad) + head.image * cells * cell_stride + head.head * channels;
+  for (int slab = 0; slab < channels; slab += kSlabChannels) {
+    const int channel = slab + member_index() * kLaneChannels;
+    const Rows<T> grads(problem.output, head, channel);
+    for (int i = 0; blockIdx.x * kBlockGroups + i * step < unsigned(cells); ++i) {
+      const int cell = group_index() + i * step;
+      const auto sums = sum_cell(params, grads, bins[i].item[member_index() % kTaps], channel);
+      if (cell < cells) store_row(first_row + int64_t(cell) * cell_stride, channel, channels, sums);
     }
-  });
+  }
 }
 
-template <class T, int V>
+template <class T>
 void gather(const Problem& problem, const LevelTable& levels, Context& context) {
   using A = Acc<T>;
-  const int64_t heads = problem.images() * problem.heads();
-  const int64_t windows = ceil_div(problem.queries() * problem.points(), kWindow);
-  // The sort is done with its memory before the pieces are summed.
-  const int64_t sums_bytes = heads * windows * kTaps * problem.channels() * sizeof(A);
-  void* const memory = context.scratch<char>(std::max(sums_bytes, sorting_bytes(problem)));
+  const int64_t windows = Bins<A>::count_windows(problem);
+  const int64_t sums_per_head = windows * kTaps * pad_channels(problem.channels());
+  // The sort is done with its working memory before the pieces are summed into it.
+  const int64_t bytes = std::max<int64_t>(sums_per_head * sizeof(A), sorting_bytes(problem));
+  const int batch_size = head_batch_size(problem, kMaxWorkingBytes / bytes);
+  void* const memory = context.scratch<char>(batch_size * bytes);
+  const Bins<A> bins(problem, batch_size, context);
 
-  const Groups groups(problem.channels(), V);
-  const Params<A> params{problem, levels, groups,
-                         sort_into_bins<A>(problem, levels, memory, context),
-                         static_cast<A*>(memory)};
-  launch(context, sum_pieces<T, V>, ceil_div(windows, kWarps), heads, kGroupThreads,
-         sizeof(Exchange<A>), params);
-  launch(context, gather_cells<T, V>, ceil_div(problem.cells(), groups.per_block()), heads,
-         kGroupThreads, sizeof(Exchange<A>), params);
+  for_each_batch(problem, batch_size, [&](const HeadBatch& heads) {
+    sort_into_bins(problem, levels, heads, bins, memory, context);
+    const Params<A> params{problem, levels, heads, bins, {static_cast<A*>(memory), sums_per_head}};
+    launch_groups<SharedTerms<A>>(context, sum_pieces<T>, windows, params);
+    const int64_t cells = problem.cells();
+    const int64_t group_cells =
+        std::clamp<int64_t>(heads.size() * cells / kEnoughGroups, 1, kGroupSize);
+    launch_groups<CellsMemory<A>>(context, gather_cells<T>, ceil_div(cells, group_cells), params);
+  });
 }
 
 }  // namespace
 
 void write_value_gradient(const Problem& problem, const LevelTable& levels, Context& context) {
-  dispatch_lanes({problem.output},
-                 [&]<class T, int V>() { gather<T, V>(problem, levels, context); });
+  dispatch_float(problem.value.dtype, [&]<class T>() { gather<T>(problem, levels, context); });
 }
 
 }  // namespace pyops::deformable_attention

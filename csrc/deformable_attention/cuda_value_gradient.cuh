@@ -5,6 +5,7 @@
 
 namespace pyops::deformable_attention {
 
+// `problem.output` must have vector rows.
 void write_value_gradient(const Problem& problem, const LevelTable& levels, Context& context);
 
 }  // namespace pyops::deformable_attention
