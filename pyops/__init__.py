@@ -8,18 +8,21 @@ from pyops.coco import to_coco
 from pyops.ops.check import check
 from pyops.ops.confusion_matrix import confusion_matrix, iou, upsample_argmax
 from pyops.ops.cross_entropy import cross_entropy, upsample_cross_entropy
+from pyops.ops.decode_rle import decode_rle
 from pyops.ops.deformable_attention import deformable_attention
 from pyops.ops.heatmaps import decode_heatmaps, heatmap_peaks, heatmaps_to_keypoints, soft_argmax
 from pyops.ops.keypoints import keypoints_to_heatmap, keypoints_to_image, render_heatmaps
 from pyops.ops.mask_iou import mask_iou
 from pyops.ops.mask_statistics import mask_statistics
+from pyops.ops.masks_to_boxes import masks_to_boxes
 from pyops.ops.merge_masks import merge_masks
-from pyops.ops.nms import batched_nms, nms
+from pyops.ops.nms import batched_nms, nms, nms_rotated
 from pyops.ops.paste_masks import paste_masks
 from pyops.ops.resize_masks import resize_masks
 from pyops.ops.rle import encode_rle, paste_masks_rle, resize_masks_rle
 from pyops.ops.roi_align import multiscale_roi_align, roi_align
 from pyops.ops.roi_pool import roi_pool
+from pyops.ops.rotated_iou import box_iou_rotated
 from pyops.patching import patch, unpatch
 
 if TYPE_CHECKING:
@@ -31,10 +34,12 @@ __version__ = "0.1.0"
 
 __all__ = [
     "batched_nms",
+    "box_iou_rotated",
     "check",
     "confusion_matrix",
     "cross_entropy",
     "decode_heatmaps",
+    "decode_rle",
     "deformable_attention",
     "encode_rle",
     "heatmap_peaks",
@@ -44,9 +49,11 @@ __all__ = [
     "keypoints_to_image",
     "mask_iou",
     "mask_statistics",
+    "masks_to_boxes",
     "merge_masks",
     "multiscale_roi_align",
     "nms",
+    "nms_rotated",
     "nn",
     "paste_masks",
     "paste_masks_rle",

@@ -1,12 +1,13 @@
-// NMS on the CPU. Each box, best first, is compared with the kept boxes of its class, a vector of
-// them at a time, until one suppresses it.
+// NMS on the CPU. Each box, best first, is compared with its rivals, a vector of them at a time,
+// until one suppresses it. Its rivals are the kept boxes of its class, or all the better ones where
+// suppression is not greedy.
 #include <span>
 #include <unordered_map>
 #include <vector>
 
+#include "common/cpu/box_vectors.h"
 #include "common/cpu/parallel.h"
 #include "common/cpu/sort.h"
-#include "common/cpu/vector_math.h"
 #include "nms/math.h"
 
 namespace pyops::nms {
@@ -14,7 +15,7 @@ namespace {
 
 using namespace cpu;
 
-// A batch of boxes meets those kept before it in parallel, and then its boxes meet each other in
+// A batch of boxes meets the rivals before it in parallel, and then its boxes meet each other in
 // turn. Small batches leave less to do in turn, but each opens a parallel region, which is slow
 // when other processes share the cores. So batches double, up to a share of all boxes.
 constexpr int kFirstBatch = 256;
@@ -23,33 +24,25 @@ constexpr int kLargeBatches = 6;
 constexpr double kMinParallelCost = 40e3;
 constexpr double kCostPerVector = 1.5;
 
-template <class A>
-class Kept {
- public:
-  int vectors() const { return int(vectors_.size()); }
+// The boxes of one class that can suppress later ones.
+template <class Rule>
+using Rivals = BoxVectors<Rule::template Box, typename Rule::Scalar>;
 
-  void add(const Candidate<A>& box) {
-    const int lane = count_++ % kLanes<A>;
-    if (lane == 0) vectors_.emplace_back().area = broadcast(kNaN<A>);
-    Candidate<Vec<A>>& last = vectors_.back();
-    last.x1[lane] = box.x1, last.y1[lane] = box.y1, last.x2[lane] = box.x2, last.y2[lane] = box.y2;
-    last.area[lane] = box.area;
-  }
-
-  // Whether a box in the vectors from `first` on suppresses this one.
-  PYOPS_FLATTEN bool suppresses(const Candidate<A>& box, int first, A threshold) const {
-    const Candidate<Vec<A>> own{broadcast(box.x1), broadcast(box.y1), broadcast(box.x2),
-                                broadcast(box.y2), broadcast(box.area)};
-    for (int i = first; i < vectors(); ++i) {
-      if (any(vectors_[i].overlaps(own, threshold))) return true;
+// Whether a box in the vectors from `first` on suppresses this one.
+template <class Rule, class Box>
+PYOPS_FLATTEN bool is_suppressed(const Rule rule, const Box& box, const Rivals<Rule>& rivals,
+                                 int first) {
+  const auto worse = Rivals<Rule>::in_every_lane(box);
+  for (int i = first, end = rivals.size(); i < end; ++i) {
+    const auto lanes = rule.may_suppress(rivals[i], worse);
+    if (!any(lanes)) continue;
+    if constexpr (Rule::kScreens) {
+      if (!any(lanes & rule.suppresses(rivals[i], worse))) continue;
     }
-    return false;
+    return true;
   }
-
- private:
-  std::vector<Candidate<Vec<A>>> vectors_;
-  int count_ = 0;
-};
+  return false;
+}
 
 // The boxes' indices, best first. Where few boxes are wanted, the best few are ranked first, and
 // the rest only if those run out.
@@ -60,7 +53,7 @@ class Ranks {
       for (size_t i = 0; i < keys_.size(); ++i) keys_[i] = descending_key(*problem.scores.at<T>(i));
     });
     constexpr int kSamples = 64;
-    const int64_t count = keys_.size(), rank = 1 + kSamples * 3 * int64_t(problem.most) / count;
+    const int64_t count = keys_.size(), rank = 1 + kSamples * 3 * int64_t(problem.max_kept) / count;
     if (count < 8 * kSamples || rank >= kSamples / 2) return;
     uint64_t samples[kSamples];
     for (int i = 0; i < kSamples; ++i) samples[i] = keys_[i * count / kSamples];
@@ -93,16 +86,15 @@ class Ranks {
   size_t taken_ = 0;
 };
 
-template <class A>
-int suppress_as(const Problem& problem) {
+template <class Rule>
+int suppress_by(const Rule& rule, const Problem& problem) {
   struct Entry {
-    Candidate<A> box;
-    Kept<A>* kept;
+    typename Rule::template Box<typename Rule::Scalar> box;
+    Rivals<Rule>* rivals;
     int seen;  // The vectors that it need not meet again, or -1 once it is suppressed.
   };
-  const A threshold = threshold_as<A>(problem);
   Ranks ranks(problem);
-  std::unordered_map<int64_t, Kept<A>> classes;
+  std::unordered_map<int64_t, Rivals<Rule>> classes;
   int count = 0;
   const int max_batch = std::max<int64_t>(kFirstBatch, problem.scores.size[0] / kLargeBatches);
   std::vector<Entry> batch;
@@ -115,24 +107,24 @@ int suppress_as(const Problem& problem) {
     double vectors = 0;
     for (int i = 0; i < size; ++i) {
       const int64_t index = order[i];
-      Kept<A>& kept = classes[class_key(problem.classes, index)];
-      batch[i] = {Candidate<A>::read(problem, index), &kept, 0};
-      vectors += kept.vectors();
+      Rivals<Rule>& rivals = classes[class_key(problem.classes, index)];
+      batch[i] = {rule.read(problem.boxes, index), &rivals, 0};
+      vectors += rivals.size();
     }
     const double cost = vectors * kCostPerVector;
     if (const Tasks tasks(size, cost, 16); cost >= kMinParallelCost && tasks.workers() > 1) {
       tasks.run([&](int64_t i, int) {
-        const Kept<A>& kept = *batch[i].kept;
-        batch[i].seen =
-            kept.suppresses(batch[i].box, 0, threshold) ? -1 : std::max(kept.vectors() - 1, 0);
+        auto& [box, rivals, seen] = batch[i];
+        seen = is_suppressed(rule, box, *rivals, 0) ? -1 : std::max(rivals->size() - 1, 0);
       });
     }
     for (int i = 0; i < size; ++i) {
-      const auto& [box, kept, seen] = batch[i];
-      if (seen < 0 || kept->suppresses(box, seen, threshold)) continue;
-      kept->add(box);
+      const auto& [box, rivals, seen] = batch[i];
+      const bool is_kept = seen >= 0 && !is_suppressed(rule, box, *rivals, seen);
+      if (is_kept || !problem.greedy) rivals->add(box);
+      if (!is_kept) continue;
       problem.kept[count] = order[i];
-      if (++count == problem.most) return count;
+      if (++count == problem.max_kept) return count;
     }
   }
   return count;
@@ -141,8 +133,7 @@ int suppress_as(const Problem& problem) {
 }  // namespace
 
 int suppress(const Problem& problem, Context&, const Ranking&) {
-  return problem.boxes.dtype == DType::Float64 ? suppress_as<double>(problem)
-                                               : suppress_as<float>(problem);
+  return dispatch_rule(problem, [&](const auto& rule) { return suppress_by(rule, problem); });
 }
 
 }  // namespace pyops::nms

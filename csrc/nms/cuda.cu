@@ -4,6 +4,9 @@
 // box of an earlier round suppresses. `resolve` then settles kTile boxes at a time: every box is
 // kept unless a kept one before it overlaps it, repeated until nothing changes. That takes as many
 // steps as the longest chain of overlaps, which is usually a handful.
+//
+// Where suppression is not greedy, `compare` marks every box that a better one overlaps, and
+// `resolve` only lists the others.
 #include "common/cuda/kernel.cuh"
 #include "nms/math.h"
 
@@ -40,71 +43,103 @@ __global__ void __launch_bounds__(kThreads) set_up(const __grid_constant__ Setup
   if (box == 0) *setup.count = 0;
 }
 
-template <class A>
+template <class Rule>
 struct Entry {
-  Candidate<A> box;
+  typename Rule::template Box<typename Rule::Scalar> box;
   int64_t key;
 };
 
-template <class A>
-struct Params {
+struct Round {
   Problem problem;
   const int64_t* order;
-  A threshold;
-  Range round;        // Of ranks.
+  Range ranks;
   int stride;         // The boxes in a whole round.
   unsigned* overlap;  // [word][box]: bit b is set if the round's box 32 * word + b overlaps `box`.
   int* count;         // Of the kept boxes.
-  uint8_t* beaten;    // For each rank: whether an earlier round suppresses it.
+  uint8_t* beaten;    // For each rank: whether it is suppressed whatever `resolve` keeps.
 };
 
-template <class A>
-__device__ __forceinline__ Entry<A> read_entry(const Problem& problem, int64_t index) {
-  return {Candidate<A>::read(problem, index), class_key(problem.classes, index)};
+template <class Rule>
+struct Comparison {
+  Round round;
+  Rule rule;
+
+  __device__ __forceinline__ Entry<Rule> read(int64_t index) const {
+    return {rule.read(round.problem.boxes, index), class_key(round.problem.classes, index)};
+  }
+};
+
+// A bit for each of up to 32 `rivals` that suppresses `entry`.
+template <class Rule>
+__device__ __forceinline__ unsigned suppressors(const Rule& rule, const Entry<Rule>* rivals,
+                                                int count, const Entry<Rule>& entry) {
+  unsigned bits = 0;
+  if constexpr (Rule::kScreens) {
+#pragma unroll 8
+    for (int b = 0; b < count; ++b) {
+      bits |= unsigned((rivals[b].key == entry.key) & rule.may_suppress(rivals[b].box, entry.box))
+              << b;
+    }
+    // Each lane visits only its own survivors, so the warp takes as many steps as the busiest.
+    for (unsigned left = bits; left; left &= left - 1) {
+      const int b = __ffs(left) - 1;
+      if (!rule.suppresses(rivals[b].box, entry.box)) bits &= ~(1u << b);
+    }
+  } else {
+    for (int b = 0; b < count; ++b) {
+      bits |= unsigned(rivals[b].key == entry.key && rule.may_suppress(rivals[b].box, entry.box))
+              << b;
+    }
+  }
+  return bits;
 }
 
 // blockIdx.y picks boxes of the round. blockIdx.x picks the others: first the round's, then the
-// kept.
-template <class A>
-__global__ void __launch_bounds__(kThreads) compare(const __grid_constant__ Params<A> params) {
-  const Problem& problem = params.problem;
+// rivals from earlier rounds.
+template <class Rule>
+__global__ void __launch_bounds__(kThreads, 4)
+    compare(const __grid_constant__ Comparison<Rule> comparison) {
+  const Round& round = comparison.round;
+  const Problem& problem = round.problem;
   const bool within = blockIdx.x < gridDim.y;
-  const int first = (within ? blockIdx.x : blockIdx.x - gridDim.y) * kThreads, kept = *params.count;
-  const int others = std::min((within ? params.round.size() : kept) - first, int(kThreads));
-  if (kept >= problem.most || others <= 0 || (within && blockIdx.x > blockIdx.y)) return;
+  const int first = (within ? blockIdx.x : blockIdx.x - gridDim.y) * kThreads, kept = *round.count;
+  const int earlier = problem.greedy ? kept : round.ranks.begin;
+  const int others = std::min((within ? round.ranks.size() : earlier) - first, int(kThreads));
+  if (kept >= problem.max_kept || others <= 0 || (within && blockIdx.x > blockIdx.y)) return;
 
-  Entry<A>* const shared = shared_memory<Entry<A>>();
-  const int64_t* const indices = within ? params.order + params.round.begin : problem.kept;
+  Entry<Rule>* const shared = shared_memory<Entry<Rule>>();
+  const int64_t* const earlier_indices = problem.greedy ? problem.kept : round.order;
+  const int64_t* const indices = within ? round.order + round.ranks.begin : earlier_indices;
   if (int(threadIdx.x) < others)
-    shared[threadIdx.x] = read_entry<A>(problem, indices[first + threadIdx.x]);
+    shared[threadIdx.x] = comparison.read(indices[first + threadIdx.x]);
   __syncthreads();
   const int box = blockIdx.y * kThreads + threadIdx.x;
-  if (box >= params.round.size()) return;
+  if (box >= round.ranks.size()) return;
 
-  const Entry<A> own = read_entry<A>(problem, params.order[params.round.begin + box]);
+  const Entry<Rule> entry = comparison.read(round.order[round.ranks.begin + box]);
   const int before = within ? std::min(others, box - first) : others;
   for (int word = 0; word * kWarp < others; ++word) {
-    unsigned bits = 0;
-    for (int b = 0; b < std::min(before - word * kWarp, int(kWarp)); ++b) {
-      const Entry<A>& other = shared[word * kWarp + b];
-      bits |= unsigned(other.key == own.key && other.box.overlaps(own.box, params.threshold)) << b;
+    const int count = std::min(before - word * kWarp, int(kWarp));
+    const unsigned bits = suppressors(comparison.rule, shared + word * kWarp, count, entry);
+    if (within && problem.greedy) {
+      round.overlap[(first / kWarp + word) * round.stride + box] = bits;
+    } else if (bits) {
+      round.beaten[round.ranks.begin + box] = 1;
+      return;
     }
-    if (within) params.overlap[(first / kWarp + word) * params.stride + box] = bits;
-    if (!within && bits) params.beaten[params.round.begin + box] = 1;
   }
 }
 
-template <class A>
-__global__ void __launch_bounds__(kTile) resolve(const __grid_constant__ Params<A> params) {
-  const Problem& problem = params.problem;
+__global__ void __launch_bounds__(kTile, 1) resolve(const __grid_constant__ Round round) {
+  const Problem& problem = round.problem;
   unsigned* const kept = shared_memory<unsigned>();  // A bit for each box of the round.
-  int count = *params.count;
-  for (int first = 0; first < params.round.size() && count < problem.most; first += kTile) {
-    const int box = first + threadIdx.x, rank = params.round.begin + box;
-    bool alive = rank < params.round.end && !params.beaten[rank];
-    const auto overlap = [&](int word) { return params.overlap[word * params.stride + box]; };
+  int count = *round.count;
+  for (int first = 0; first < round.ranks.size() && count < problem.max_kept; first += kTile) {
+    const int box = first + threadIdx.x, rank = round.ranks.begin + box;
+    bool alive = rank < round.ranks.end && !round.beaten[rank];
+    const auto overlap = [&](int word) { return round.overlap[word * round.stride + box]; };
     unsigned rivals[kTileWords] = {};
-    if (alive) {
+    if (alive && problem.greedy) {
       unsigned hits = 0;
 #pragma unroll 16
       for (int word = 0; word < first / kWarp; ++word) hits |= overlap(word) & kept[word];
@@ -130,14 +165,15 @@ __global__ void __launch_bounds__(kTile) resolve(const __grid_constant__ Params<
       slot += i < warp_index() ? __popc(tile[i]) : 0;
       count += __popc(tile[i]);
     });
-    if (keep && slot < problem.most) problem.kept[slot] = params.order[rank];
+    if (keep && slot < problem.max_kept) problem.kept[slot] = round.order[rank];
   }
   __syncthreads();  // Every thread has read the old count.
-  if (threadIdx.x == 0) *params.count = std::min(count, problem.most);
+  if (threadIdx.x == 0) *round.count = std::min(count, problem.max_kept);
 }
 
-template <class A>
-int suppress_as(const Problem& problem, const Ranking& ranking, Context& context) {
+template <class Rule>
+int suppress_by(const Rule& rule, const Problem& problem, const Ranking& ranking,
+                Context& context) {
   const int boxes = int(problem.boxes.size[0]), stride = std::min(boxes, kRound);
   int* const state = context.scratch<int>(1 + ceil_div(boxes, sizeof(int)));
   uint8_t* const beaten = reinterpret_cast<uint8_t*>(state + 1);
@@ -147,24 +183,25 @@ int suppress_as(const Problem& problem, const Ranking& ranking, Context& context
              Setup{problem.scores, keys, state, beaten});
     });
   });
-  Params<A> params{problem, order,  threshold_as<A>(problem),
-                   {},      stride, context.scratch<unsigned>(ceil_div(stride, kWarp) * stride),
-                   state,   beaten};
+  unsigned* const overlap =
+      problem.greedy ? context.scratch<unsigned>(ceil_div(stride, kWarp) * stride) : nullptr;
+  Round round{problem, order, {}, stride, overlap, state, beaten};
   for (int begin = 0; begin < boxes; begin += kRound) {
-    params.round = {begin, std::min(begin + kRound, boxes)};
-    const int blocks = ceil_div(params.round.size(), kThreads);
-    launch(context, compare<A>, blocks + ceil_div(std::min(begin, problem.most), kThreads), blocks,
-           kThreads, kThreads * sizeof(Entry<A>), params);
-    launch(context, resolve<A>, 1, 1, kTile, kRoundWords * sizeof(unsigned), params);
+    round.ranks = {begin, std::min(begin + kRound, boxes)};
+    const int blocks = ceil_div(round.ranks.size(), kThreads);
+    const int max_earlier = problem.greedy ? std::min(begin, problem.max_kept) : begin;
+    launch(context, compare<Rule>, blocks + ceil_div(max_earlier, kThreads), blocks, kThreads,
+           kThreads * sizeof(Entry<Rule>), Comparison<Rule>{round, rule});
+    launch(context, resolve, 1, 1, kTile, kRoundWords * sizeof(unsigned), round);
   }
-  return download(context, params.count);
+  return download(context, round.count);
 }
 
 }  // namespace
 
 int suppress(const Problem& problem, Context& context, const Ranking& ranking) {
-  return problem.boxes.dtype == DType::Float64 ? suppress_as<double>(problem, ranking, context)
-                                               : suppress_as<float>(problem, ranking, context);
+  return dispatch_rule(
+      problem, [&](const auto& rule) { return suppress_by(rule, problem, ranking, context); });
 }
 
 }  // namespace pyops::nms

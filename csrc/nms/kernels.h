@@ -3,17 +3,19 @@
 
 #include <functional>
 
-#include "common/context.h"
+#include "rotated_iou/kernels.h"
 
 namespace pyops::nms {
 
 struct Problem {
-  View boxes;    // [N, 4].
+  View boxes;    // [N, 4] upright boxes, or [N, 5] rotated ones.
   View classes;  // [N], of any dtype, or absent.
   View scores;   // [N].
   double threshold;
-  int most;       // From 1 to N.
-  int64_t* kept;  // Has room for `most` indices.
+  rotated_iou::Overlap overlap;  // Of rotated boxes.
+  bool greedy;    // Whether only kept boxes suppress. If not, every box of a higher score does.
+  int max_kept;   // From 1 to N.
+  int64_t* kept;  // Has room for `max_kept` indices.
 };
 
 // Fills an array with a signed integer for each box, as wide as a score.

@@ -70,7 +70,8 @@ std::variant<py::list, int64_t> rle_dicts(const py::array_t<int, py::array::c_st
 using Counts = std::variant<std::string, std::vector<int64_t>>;
 
 std::vector<rle::Intervals> read_masks(const std::vector<Counts>& masks, int64_t height,
-                                       int64_t width, const std::string& name) {
+                                       int64_t width, const std::string& op,
+                                       const std::string& name) {
   std::vector<rle::Intervals> result;
   result.reserve(masks.size());
   for (const Counts& counts : masks) {
@@ -80,9 +81,9 @@ std::vector<rle::Intervals> read_masks(const std::vector<Counts>& masks, int64_t
     const bool fits = counts.index() == 0 ? rle::decode(std::get<0>(counts), add)
                                           : std::ranges::all_of(std::get<1>(counts), add);
     if (!fits || !mask.is_whole()) {
-      throw py::value_error("mask_iou: the counts of " + name + "[" +
-                            std::to_string(result.size()) + "] must be runs of " +
-                            std::to_string(height * width) + " pixels in all, and are not");
+      throw py::value_error(op + ": the counts of " + name + "[" + std::to_string(result.size()) +
+                            "] must be runs of " + std::to_string(height * width) +
+                            " pixels in all, and are not");
     }
     result.push_back(std::move(mask));
   }
@@ -94,11 +95,37 @@ py::array_t<float> rle_iou(const std::vector<Counts>& a, const std::vector<Count
   py::array_t<float> result({a.size(), b.size()});
   float* out = result.mutable_data();
   const py::gil_scoped_release release;
-  const auto rows = read_masks(a, height, width, "a"), columns = read_masks(b, height, width, "b");
+  const auto rows = read_masks(a, height, width, "mask_iou", "a"),
+             columns = read_masks(b, height, width, "mask_iou", "b");
   for (const rle::Intervals& row : rows) {
     for (const rle::Intervals& column : columns) *out++ = row.iou(column);
   }
   return result;
+}
+
+// The table that csrc/decode_rle takes: where each mask's edges start, and then the edges.
+py::array_t<int> rle_edges(const std::vector<Counts>& counts, int64_t height, int64_t width) {
+  const auto masks = read_masks(counts, height, width, "decode_rle", "rles");
+  size_t edges = 0;
+  for (const rle::Intervals& mask : masks) edges += 2 * mask.set_runs().size();
+  constexpr size_t kMaxValues = 1 << 30;
+  if (masks.size() + 1 + edges > kMaxValues) {
+    throw py::value_error("decode_rle: the masks must have at most " + std::to_string(kMaxValues) +
+                          " runs in all, got " + std::to_string(edges + masks.size() + 1));
+  }
+  py::array_t<int> table(masks.size() + 1 + edges);
+  int* start = table.mutable_data();
+  int* const first_edge = start + masks.size() + 1;
+  int* edge = first_edge;
+  *start++ = 0;
+  for (const rle::Intervals& mask : masks) {
+    for (const auto& [begin, end] : mask.set_runs()) {
+      *edge++ = int(begin);
+      *edge++ = int(end);
+    }
+    *start++ = int(edge - first_edge);
+  }
+  return table;
 }
 
 }  // namespace
@@ -106,6 +133,7 @@ py::array_t<float> rle_iou(const std::vector<Counts>& a, const std::vector<Count
 PYBIND11_MODULE(_native, module) {
   module.def("instruction_sets", instruction_sets);
   module.def("rle_dicts", rle_dicts);
+  module.def("rle_edges", rle_edges);
   module.def("rle_iou", rle_iou);
   module.attr("compiler") = PYOPS_COMPILER;
   module.attr("cuda_version") = PYOPS_CUDA_VERSION;

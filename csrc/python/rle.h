@@ -67,6 +67,8 @@ bool decode(std::string_view text, Add add) {
 // A mask as the intervals of its set pixels, in column-major order.
 class Intervals {
  public:
+  using Interval = std::pair<int64_t, int64_t>;
+
   Intervals(int64_t height, int64_t width, size_t max_runs)
       : height_(height), pixels_(height * width) {
     set_.reserve(max_runs / 2);
@@ -89,6 +91,7 @@ class Intervals {
   }
 
   bool is_whole() const { return position_ == pixels_; }
+  std::span<const Interval> set_runs() const { return set_; }
 
   float iou(const Intervals& other) const {
     if (std::max(top_, other.top_) >= std::min(bottom_, other.bottom_)) return 0;
@@ -105,8 +108,6 @@ class Intervals {
   }
 
  private:
-  using Interval = std::pair<int64_t, int64_t>;
-
   // Counts the pixels from `begin` to `end` that two masks share.
   struct Merge {
     const Interval *a, *a_end, *b, *b_end;

@@ -25,6 +25,7 @@ from pyops.bench.cases import (
     rle,
     roi_align,
     roi_pool,
+    rotated,
 )
 from pyops.bench.style import LAYOUTS, Style
 from pyops.data.images import list_images, read_values
@@ -180,6 +181,32 @@ def _nms(deal: Dealer, batched: bool = False) -> Build:
     )
 
 
+def _rotated(deal: Dealer) -> dict[str, Any]:
+    longest = deal("longest", 30, 100, 300, 1500)
+    return {
+        "style": deal.style(),
+        "longest": longest,
+        "overlap": deal("overlap", "exact", "probiou"),
+    }
+
+
+def _box_iou_rotated(deal: Dealer) -> Build:
+    pairs = deal.work(1e6, Style())
+    rows = _count(math.sqrt(pairs * deal("aspect", 1, 1, 0.01, 100)), 100_000)
+    counts = rows, _count(pairs / rows, 100_000)
+    return partial(rotated.overlaps, counts=counts, **_rotated(deal))
+
+
+def _nms_rotated(deal: Dealer) -> Build:
+    return partial(
+        rotated.suppression,
+        count=_count(math.sqrt(deal.work(2e6, Style())), 5000),
+        threshold=deal("threshold", 0.1, 0.3, 0.5, 0.7),
+        clustered=deal.flag("clustered"),
+        **_rotated(deal),
+    )
+
+
 def _images(deal: Dealer, style: Style) -> dict[str, Any]:
     pixels = deal.work(100 * 800 * 1333, style)
     count = deal("count", 1, 7, 30, 100, 1000)
@@ -239,6 +266,24 @@ def _paste_masks_rle(deal: Dealer) -> Build:
 def _encode_rle(deal: Dealer) -> Build:
     style = Style(torch.bool, deal.style().layout)
     return partial(rle.encoding, style=style, blobs=_blobs(deal), **_images(deal, style))
+
+
+def _decode_rle(deal: Dealer) -> Build:
+    style = Style(torch.bool)
+    return partial(rle.decoding, style=style, blobs=_blobs(deal), **_images(deal, style))
+
+
+def _masks_to_boxes(deal: Dealer) -> Build:
+    drawn = deal.style()
+    dtype = deal("mask_type", torch.bool, torch.bool, torch.uint8, drawn.dtype)
+    count, size = _images(deal, Style()).values()
+    return partial(
+        rle.bounding,
+        style=Style(dtype, drawn.layout, "forward", drawn.interface),
+        count=_count(count / dtype.itemsize, 2000),
+        size=size,
+        blobs=_blobs(deal),
+    )
 
 
 def _mask_iou(deal: Dealer) -> Build:
@@ -332,6 +377,8 @@ OPS: dict[str, Callable[[Dealer], Build]] = {
     "deformable_attention": _deformable_attention,
     "nms": _nms,
     "batched_nms": partial(_nms, batched=True),
+    "box_iou_rotated": _box_iou_rotated,
+    "nms_rotated": _nms_rotated,
     "paste_masks": _paste_masks,
     "paste_masks_rle": _paste_masks_rle,
     "resize_masks": _resize_masks,
@@ -340,6 +387,8 @@ OPS: dict[str, Callable[[Dealer], Build]] = {
     "mask_statistics": partial(_mask_logits, mask_logits.measuring),
     "merge_masks": partial(_mask_logits, mask_logits.merging),
     "encode_rle": _encode_rle,
+    "decode_rle": _decode_rle,
+    "masks_to_boxes": _masks_to_boxes,
     "mask_iou": _mask_iou,
     "cross_entropy": _cross_entropy,
     "upsample_cross_entropy": partial(_cross_entropy, resized=True),

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from pyops import _native
-from pyops.ops._arguments import describe, pair, planes
+from pyops.ops._arguments import describe, planes
 from pyops.ops._batching import Batch
 from pyops.ops._operator import Operator, out_of_memory
+from pyops.ops._rle_counts import common_size, counts_of
 from pyops.ops._tracing import fx_leaf, outside_graphs
 from pyops.ops.rle import Rle, encode_rle
 
@@ -33,19 +34,11 @@ def mask_iou(a: Tensor | Sequence[Rle], b: Tensor | Sequence[Rle]) -> Tensor:
 def _encoded_iou(a: Any, b: Any) -> Tensor:
     given: set[tuple[Any, ...]] = set()
     first, second = _counts("a", a, given), _counts("b", b, given)
-    sizes = sorted(pair("mask_iou", "size", size) for size in given) or [(0, 0)]
-    if len(sizes) > 1 or not all(0 <= side <= 2**22 for side in sizes[0]):
-        raise ValueError(
-            f"mask_iou: the masks must have one height and width, from 0 to {2**22}, got {sizes}"
-        )
+    size = common_size("mask_iou", given)
     try:
-        return torch.from_numpy(_native.rle_iou(first, second, *sizes[0]))
+        return torch.from_numpy(_native.rle_iou(first, second, *size))
     except MemoryError:
         raise out_of_memory("mask_iou") from None
-
-
-def _are_lengths(counts: Any) -> bool:
-    return isinstance(counts, list) and all(isinstance(n, int) and abs(n) < 2**62 for n in counts)
 
 
 def _counts(name: str, masks: Any, sizes: set[tuple[Any, ...]]) -> list[Any]:
@@ -56,24 +49,11 @@ def _counts(name: str, masks: Any, sizes: set[tuple[Any, ...]]) -> list[Any]:
         raise TypeError(
             f"mask_iou: {name} must be a tensor or a list of RLE dicts, got {describe(masks)}"
         )
-    found: list[Any] = []
-    for mask in masks:
-        try:
-            sizes.add(tuple(mask["size"]))
-            counts = mask["counts"]
-        except (TypeError, LookupError):
-            counts = None
-        if not (isinstance(counts, (bytes, str)) or _are_lengths(counts)):
-            raise TypeError(
-                f"mask_iou: {name}[{len(found)}] must be an RLE dict with a size and counts, "
-                f"got {describe(mask)}"
-            )
-        found.append(counts)
-    return found
+    return counts_of("mask_iou", name, masks, sizes)
 
 
-def _batched(batch: Batch) -> Tensor:
-    """If only one set varies, all its masks meet the other set in one call."""
+def all_pairs(batch: Batch) -> Tensor:
+    """The vmap rule for a table of `a` against `b`. If only one varies, it takes one call."""
     if batch.varies("a"):
         return batch.unfold(batch.call(**batch.fold("a")))
     return batch.unfold(batch.call(**batch.fold("b")).T).mT
@@ -82,5 +62,5 @@ def _batched(batch: Batch) -> Tensor:
 _mask_iou = Operator(
     "mask_iou(Tensor a, Tensor b) -> Tensor",
     lambda a, b: a.new_empty((a.shape[0], b.shape[0]), dtype=torch.float32),
-    batching=_batched,
+    batching=all_pairs,
 )

@@ -10,6 +10,7 @@ from pyops.ops._arguments import constant
 from pyops.ops._batching import sample_by_sample
 from pyops.ops._operator import Operator
 from pyops.ops._tracing import fx_leaf
+from pyops.ops.rotated_iou import Overlap
 
 
 @fx_leaf
@@ -48,6 +49,31 @@ def batched_nms(
     return _suppress(op, boxes, scores, constant(op, "idxs", idxs), iou_threshold, max_output)
 
 
+@fx_leaf
+def nms_rotated(
+    boxes: Tensor,
+    scores: Tensor,
+    iou_threshold: float,
+    *,
+    idxs: Tensor | None = None,
+    overlap: Overlap = "exact",
+    greedy: bool = True,
+    max_output: int | None = None,
+) -> Tensor:
+    """`nms` of rotated boxes, by the IoU that `box_iou_rotated` gives.
+
+    Args:
+        boxes: [K, 5] rows of (centre x, centre y, width, height, angle in radians).
+        idxs: [K] classes. With them, only boxes of the same class suppress each other.
+        greedy: if False, a suppressed box still suppresses others (Fast NMS, as in Ultralytics).
+    """
+    op = "nms_rotated"
+    boxes, scores = constant(op, "boxes", boxes), constant(op, "scores", scores)
+    if idxs is not None:
+        idxs = constant(op, "idxs", idxs)
+    return _nms_rotated(boxes, scores, idxs, iou_threshold, overlap, greedy, max_output)
+
+
 def _suppress(op: str, boxes: Tensor, scores: Tensor, *rest: Any) -> Tensor:
     function = _onnx.nms if _onnx.is_exporting() else _nms
     return function(constant(op, "boxes", boxes), constant(op, "scores", scores), *rest)
@@ -57,10 +83,18 @@ def _fake(boxes: Tensor, *rest: Any) -> Tensor:
     return boxes.new_empty(torch.library.get_ctx().new_dynamic_size(), dtype=torch.int64)
 
 
+_TAGS = torch.Tag.dynamic_output_shape, torch.Tag.cudagraph_unsafe
 _nms = Operator(
     "nms(Tensor boxes, Tensor scores, Tensor? idxs, float iou_threshold, SymInt? max_output) "
     "-> Tensor",
     _fake,
     batching=sample_by_sample,
-    tags=(torch.Tag.dynamic_output_shape, torch.Tag.cudagraph_unsafe),
+    tags=_TAGS,
+)
+_nms_rotated = Operator(
+    "nms_rotated(Tensor boxes, Tensor scores, Tensor? idxs, float iou_threshold, str overlap, "
+    "bool greedy, SymInt? max_output) -> Tensor",
+    _fake,
+    batching=sample_by_sample,
+    tags=_TAGS,
 )

@@ -4,6 +4,7 @@ They compute in the type of their first argument, and expect valid arguments and
 """
 
 from pyops.reference.deformable_attention import deformable_attention
+from pyops.reference.dense_masks import decode_rle, masks_to_boxes
 from pyops.reference.heatmaps import decode_heatmaps, heatmap_peaks, largest_pixels, soft_argmax
 from pyops.reference.mask_iou import mask_iou
 from pyops.reference.paste_masks import paste_masks
@@ -15,6 +16,7 @@ from pyops.reference.resize_masks import (
     resized_logits,
 )
 from pyops.reference.roi_align import multiscale_roi_align, roi_align
+from pyops.reference.rotated import box_iou_rotated, nms_rotated
 from pyops.reference.segmentation import (
     confusion_matrix,
     cross_entropy,
@@ -23,17 +25,21 @@ from pyops.reference.segmentation import (
 )
 
 __all__ = [
+    "box_iou_rotated",
     "box_masks",
     "confusion_matrix",
     "cross_entropy",
     "decode_heatmaps",
+    "decode_rle",
     "deformable_attention",
     "heatmap_peaks",
     "largest_pixels",
     "mask_iou",
     "mask_statistics",
+    "masks_to_boxes",
     "merge_masks",
     "multiscale_roi_align",
+    "nms_rotated",
     "paste_masks",
     "resize_masks",
     "resized_logits",

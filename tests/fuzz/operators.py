@@ -56,7 +56,7 @@ def repeat_and_spoil(source, operator, arguments, result):
             assert_same(again, result)
 
     spoilt = list(arguments)
-    for index in source.sample(range(len(spoilt)), source.randint(1, 2)):
+    for index in source.sample(range(len(spoilt)), source.randint(1, min(2, len(spoilt)))):
         spoilt[index] = _spoilt(source, spoilt[index])
     if name == "heatmaps_to_keypoints" and spoilt[1].dtype in FLOATS:  # Time follows their area.
         spoilt[1] = spoilt[1].where((spoilt[1].abs() < 99) | (spoilt[1].abs() > 1e5), 0)

@@ -185,6 +185,19 @@ def encode_rle(source):
     assert_same(_decoded(pyops.encode_rle(source.place(masks)), size), masks.bool())
 
 
+def decode_rle(source):
+    masks = _dense_masks(source, source.randint(1, 20), source.sides(2)).bool()
+    rles = pyops.encode_rle(source.backend(masks))
+    assert_same(pyops.decode_rle(rles, source.backend.device).cpu(), masks)
+
+
+def masks_to_boxes(source):
+    masks = _dense_masks(source, source.items(20), source.sides(2))
+    if source.chance(0.4):
+        masks = source.values(*masks.shape).where(masks.bool(), -0.0)
+    assert_same(pyops.masks_to_boxes(source.place(masks)).cpu(), reference.masks_to_boxes(masks))
+
+
 def mask_iou(source):
     size = source.sides(2)
     a, b = [_dense_masks(source, source.items(20), size) for _ in range(2)]
@@ -200,5 +213,7 @@ CALLS = (
     nms,
     paste_masks,
     encode_rle,
+    decode_rle,
+    masks_to_boxes,
     mask_iou,
 )

@@ -8,6 +8,7 @@ from torch.utils._pytree import tree_leaves
 
 import pyops
 from tests.helpers import LAYOUTS
+from tests.ops.rotated_boxes import random_rotated
 
 
 @dataclass(frozen=True)
@@ -159,6 +160,17 @@ SAMPLES = {
         lambda: (random_boxes(1001, 9, 9), torch.rand(1001), torch.randint(2, (1001,))),
         differentiable=False,
         synchronises=True,
+    ),
+    "nms_rotated": _constant(
+        lambda boxes, scores, classes: pyops.nms_rotated(boxes, scores, 0.2, idxs=classes),
+        lambda: (random_rotated(301), torch.rand(301), torch.randint(2, (301,))),
+        synchronises=True,
+    ),
+    "box_iou_rotated": _constant(
+        pyops.box_iou_rotated, lambda: (random_rotated(7, 9), random_rotated(37, 9))
+    ),
+    "masks_to_boxes": _constant(
+        pyops.masks_to_boxes, lambda: ((torch.randn(3, 9, 70) - 2.5).relu(),)
     ),
     "mask_iou": _constant(
         lambda masks: pyops.mask_iou(masks > 0.5, masks > 0.2),

@@ -7,10 +7,11 @@ import pytest
 import torch
 
 import pyops
+from pyops import reference
 from tests.backends import Backend
 from tests.helpers import FLOATS, LAYOUTS, Recorder, assert_matches, assert_same
 from tests.ops.samples import SAMPLES, results
-from tests.ops.workloads import WORKLOADS, decode_rle
+from tests.ops.workloads import WORKLOADS
 
 CPU = Backend("cpu")
 formats = pytest.mark.parametrize(
@@ -87,7 +88,7 @@ def test_realistic_workloads(backend, name, dtype, layout):
 def test_rle_decodes_to_its_masks(backend):
     masks = torch.rand(3, 37, 50) < torch.tensor([0.01, 0.5, 0.99])[:, None, None]
     with backend.active():
-        assert_same([decode_rle(mask) for mask in pyops.encode_rle(backend(masks))], list(masks))
+        assert_same(reference.decode_rle(pyops.encode_rle(backend(masks))), masks)
 
 
 def test_every_operator_has_a_workload():

@@ -9,6 +9,7 @@ import torch
 
 import pyops
 from tests.helpers import assert_matches, assert_same, with_gradient
+from tests.ops.rotated_boxes import random_rotated
 from tests.ops.samples import random_boxes
 
 pytestmark = [pytest.mark.huge, pytest.mark.backends("cpu", "cuda")]
@@ -116,6 +117,11 @@ def test_heatmaps(backend):
         assert_same([result[-1:] for result in function(maps)], list(function(maps[-1:])))
 
 
+def test_rotated_iou(backend):
+    boxes = backend(random_rotated(46_400, 900))
+    assert_same(pyops.box_iou_rotated(boxes, boxes)[-3:], pyops.box_iou_rotated(boxes[-3:], boxes))
+
+
 def test_resized_masks(backend):
     masks = backend(torch.randn(675, 3, 8, 8).half())
     options = {"image_size": (800, 1333), "padded_size": 32, "input_size": (19, 32)}
@@ -139,7 +145,10 @@ def test_masks(backend):
     pasted = pyops.paste_masks(masks, boxes, **options)
     assert pasted[:-3].numel() > 2**31
     assert_same(pasted[-3:], pyops.paste_masks(masks[-3:], boxes[-3:], **options))
-    assert pyops.encode_rle(pasted) == pyops.paste_masks_rle(masks, boxes, **options)
+    rles = pyops.encode_rle(pasted)
+    assert rles == pyops.paste_masks_rle(masks, boxes, **options)
+    assert pyops.decode_rle(rles, backend.device).equal(pasted)
+    assert_same(pyops.masks_to_boxes(pasted)[-3:], pyops.masks_to_boxes(pasted[-3:]))
     assert_same(pyops.mask_iou(pasted, pasted[-3:])[-3:], pyops.mask_iou(pasted[-3:], pasted[-3:]))
     del pasted
 

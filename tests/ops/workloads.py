@@ -11,8 +11,10 @@ import torch
 import torch.nn.functional as F
 
 import pyops
+from pyops import reference
 from pyops.bench.cases.deformable_attention import cell_centres
 from pyops.ops._arguments import sum_dtype
+from tests.ops.rotated_boxes import random_rotated
 from tests.ops.samples import Sample, random_boxes
 
 WORKLOADS = {}
@@ -172,6 +174,29 @@ def nms(pick, classes):
     )
 
 
+@workload(exact={"overlap": "exact"}, probiou={"overlap": "probiou"})
+def box_iou_rotated(pick, overlap):
+    rows, columns, side = pick((40, 150, 60), (2000, 2001, 200))
+    # Squared, ProbIoU's distance is as well conditioned as the exact overlap.
+    return _constant(
+        lambda a, b: (1 - pyops.box_iou_rotated(a, b, overlap=overlap)) ** 2,
+        lambda: (random_rotated(rows, side), random_rotated(columns, side)),
+    )
+
+
+@workload(exact={"overlap": "exact"}, fast={"overlap": "probiou", "greedy": False})
+def nms_rotated(pick, **options):
+    count, side = pick((400, 40), (10_000, 200))
+
+    def is_kept(scores, boxes):
+        kept = pyops.nms_rotated(boxes, scores, 0.4, **options)
+        return torch.zeros_like(scores, dtype=torch.bool).index_fill(0, kept, True)
+
+    return _constant(
+        is_kept, lambda: (torch.randn(count), random_rotated(count, side)), flips=pick(0, 3e-4)
+    )
+
+
 def _labels(classes, *shape):
     return torch.randint(classes, shape).where(torch.rand(shape) < 0.9, -100)
 
@@ -254,23 +279,6 @@ def upsample_argmax(pick):
     )
 
 
-def decode_rle(mask):
-    """The bool tensor of one RLE dict, by COCO's format and without pycocotools."""
-    runs, value, shift = [], 0, 0
-    for byte in mask["counts"]:
-        value, shift = value | ((byte - 48) & 31) << shift, shift + 5
-        if not (byte - 48) & 32:
-            value -= ((byte - 48) & 16) << (shift - 4)
-            runs.append(value + (runs[-2] if len(runs) > 2 else 0))
-            value = shift = 0
-    pixels = (torch.arange(len(runs)) % 2 == 1).repeat_interleave(torch.tensor(runs))
-    return pixels.view(mask["size"][::-1]).T
-
-
-def _decoded(masks):
-    return torch.stack([decode_rle(mask) for mask in masks])
-
-
 @workload(
     torchvision={"convention": "torchvision"},
     detectron2={"convention": "detectron2"},
@@ -282,7 +290,9 @@ def paste_masks(pick, convention, threshold=0.5, as_rle=False):
 
     def paste(masks, boxes):
         if as_rle:
-            return _decoded(pyops.paste_masks_rle(masks, boxes, size, convention=convention))
+            return reference.decode_rle(
+                pyops.paste_masks_rle(masks, boxes, size, convention=convention)
+            )
         return pyops.paste_masks(masks, boxes, size, threshold, convention=convention)
 
     return Workload(
@@ -314,7 +324,9 @@ def resize_masks_in_boxes(pick, as_rle):
 
     def resize(masks, boxes):
         if as_rle:
-            return _decoded(pyops.resize_masks_rle(masks, size, boxes=boxes, **letterbox))
+            return reference.decode_rle(
+                pyops.resize_masks_rle(masks, size, boxes=boxes, **letterbox)
+            )
         return pyops.resize_masks(masks, size, boxes=boxes, **letterbox)
 
     return _constant(
@@ -355,8 +367,24 @@ def merge_masks(pick):
 )
 def encode_rle(pick, shapes):
     return _constant(
-        lambda logits: _decoded(pyops.encode_rle(logits > 0)),
+        lambda logits: reference.decode_rle(pyops.encode_rle(logits > 0)),
         lambda: (_blobs(*pick(*shapes), cell=40),),
+    )
+
+
+@workload()
+def decode_rle(pick):
+    return _constant(
+        lambda logits: pyops.decode_rle(pyops.encode_rle(logits > 0), logits.device),
+        lambda: (_blobs(*pick((2, 45, 530), (20, 600, 901)), cell=40),),
+    )
+
+
+@workload(floats={"as_bool": False}, bools={"as_bool": True})
+def masks_to_boxes(pick, as_bool):
+    return _constant(
+        lambda masks: pyops.masks_to_boxes(masks > 0 if as_bool else masks),
+        lambda: ((_blobs(*pick((3, 120, 171), (20, 600, 901)), cell=pick(40, 200)) - 1).relu(),),
     )
 
 

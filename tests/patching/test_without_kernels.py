@@ -9,9 +9,8 @@ import torch
 import torchvision
 
 import pyops
-from pyops import _libraries
+from pyops import _libraries, reference
 from tests.helpers import Recorder, assert_same
-from tests.ops.workloads import decode_rle
 from tests.patching import detectors
 from tests.patching.pairs import called_operators, stock_and_patched
 
@@ -63,7 +62,7 @@ def test_masks_keep_the_form_that_was_asked_for(backend):
     pyops.patch(model, masks="rle")
     with on_a_gpu(backend, allowed=["pyops::dense_edges"]):  # On copies on the CPU.
         encoded = model(images)[0]["masks"]
-    decoded = torch.stack([decode_rle(mask) for mask in encoded])
+    decoded = reference.decode_rle(encoded)
     assert (decoded != expected[:, 0].cpu()).sum() <= 2 < decoded.sum()
 
 

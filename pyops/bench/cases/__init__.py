@@ -19,6 +19,7 @@ from pyops.bench.cases import (
     rle,
     roi_align,
     roi_pool,
+    rotated,
     segmenters,
 )
 
@@ -27,6 +28,7 @@ _FAMILIES = (
     roi_pool,
     deformable_attention,
     nms,
+    rotated,
     paste_masks,
     resize_masks,
     mask_logits,

@@ -1,4 +1,4 @@
-"""From masks to COCO's run-length encoding, and the IoU of masks."""
+"""Between masks and COCO's run-length encoding, and the IoU and boxes of masks."""
 
 import math
 from functools import partial
@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 import torch
+import torchvision
 from torch import Tensor
 
 import pyops
 from pyops import reference
-from pyops.bench.case import OURS, Agreement, Case, Workload, within
+from pyops.bench.case import COMPILED, OURS, Agreement, Case, Workload, within
 from pyops.bench.cases import _inputs, paste_masks
 from pyops.bench.style import LAYOUTS, USUAL, Function, Style
 from pyops.ops.paste_masks import Convention
@@ -92,6 +93,47 @@ def encoding(
     return Workload.of(calls, masks.nbytes, same_masks)
 
 
+def decoding(
+    device: torch.device,
+    style: Style = USUAL,
+    *,
+    count: int = 100,
+    size: tuple[int, int] = _SIZE,
+    blobs: int = 5,
+) -> Workload:
+    """The peers' masks stay column by column, which spares them a transposition."""
+    rles = pyops.encode_rle(_dense(device, style, count, size, blobs))
+
+    def with_library(library: str, rles: list[Any]) -> Tensor:
+        masks = torch.from_numpy(_mask_module(library).decode(rles))
+        return masks.permute(2, 0, 1).view(torch.bool).to(device)
+
+    functions: dict[str, Function] = {
+        OURS: partial(pyops.decode_rle, device=device),
+        **with_each_library(with_library),
+    }
+    return Workload.of(style.calls(functions, rles), count * math.prod(size), within(0))
+
+
+def bounding(
+    device: torch.device,
+    style: Style = USUAL,
+    *,
+    count: int = 100,
+    size: tuple[int, int] = _SIZE,
+    blobs: int = 5,
+) -> Workload:
+    """`style.dtype` is the masks' type."""
+    masks = _dense(device, USUAL, count, size, blobs).to(style.dtype)
+    masks = LAYOUTS[style.layout](masks[None])[0]
+    functions: dict[str, Function] = {
+        OURS: pyops.masks_to_boxes,
+        "torchvision": style.uncompiled(torchvision.ops.masks_to_boxes),
+        COMPILED: reference.masks_to_boxes,
+    }
+    return Workload.of(style.calls(functions, masks), masks.nbytes, within(0))
+
+
 def overlaps(
     device: torch.device,
     style: Style = USUAL,
@@ -137,6 +179,8 @@ CASES = (
         partial(encoding, count=3, size=(3000, 4000)),
         is_default=False,
     ),
+    Case("decode_rle", "100 masks of 800x1333", decoding),
+    Case("masks_to_boxes", "100 masks of 800x1333", partial(bounding, style=Style(torch.bool))),
     Case(
         "mask_iou",
         "100 against 25 dense masks of 800x1333",
