@@ -95,7 +95,11 @@ def nms(
 ) -> Tensor:
     def run(boxes: Tensor, table: Tensor, *limits: Tensor) -> Tensor:
         if not torch.jit.is_tracing():
-            return table.nonzero()  # [unknown, 3], from an op that the exporter knows and drops.
+            # [unknown, 3], from an op that the exporter knows and drops. The table's size would
+            # overflow as a bound, if the number of boxes is unknown too.
+            return boxes[..., :1].nonzero()
+        if table.numel() == 0:  # No boxes, and so no classes to choose from.
+            return table.new_empty((0, 3), dtype=torch.int64)
         best, classes = table[0].max(0)
         kept = torch.ops.pyops.nms(boxes[0], best, classes, threshold, None)
         return torch.stack([kept * 0, classes[kept], kept], dim=1)
