@@ -50,6 +50,9 @@ FURTHER = {
         "faster_rcnn": {STOCK: 1.5},
         "faster_rcnn/no_threshold": {STOCK: 1.5},
         "lraspp": {STOCK: 1.8},
+        "yolo/segment": {STOCK: 1.6},
+        "yolo/retina_masks": {STOCK: 1.6},
+        "yolo/obb": {STOCK: 5},
         "segformer": {STOCK: 1.4},
     },
     "cuda": {

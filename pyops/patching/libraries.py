@@ -46,6 +46,7 @@ LIBRARIES = {
         ),
     ),
     "detectron2": Library("0.6", "0.6", ("GeneralizedRCNN", "PanopticFPN", "RoI pooling modules")),
+    "ultralytics": Library("8.4", "8.4", ("YOLO for detection, segmentation, pose and OBB",)),
 }
 
 

@@ -10,7 +10,7 @@ from pyops.patching.libraries import libraries_of
 # Where trainers keep their model, if it is not among their plain attributes.
 _MODEL_PROPERTIES = "lightning_module", "model"
 # The objects that are no modules, and yet run a model's steps, are known by their class's name.
-_RUNNERS = "Processor", "FeatureExtractor", "Pipeline", "Predictor"
+_RUNNERS = "Processor", "FeatureExtractor", "Pipeline", "Predictor", "Validator"
 
 
 class Part(NamedTuple):

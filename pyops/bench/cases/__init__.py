@@ -21,6 +21,7 @@ from pyops.bench.cases import (
     roi_pool,
     rotated,
     segmenters,
+    yolo,
 )
 
 _FAMILIES = (
@@ -53,4 +54,4 @@ def select(
     parts: Sequence[str] | None = None, image: Path | None = None, weights: Path | None = None
 ) -> list[Case]:
     models = [*detectors.cases(image, weights), *detection_transformers.CASES, *segmenters.CASES]
-    return named([*OPS, *evaluation.CASES, *models], parts)
+    return named([*OPS, *evaluation.CASES, *models, *yolo.CASES], parts)

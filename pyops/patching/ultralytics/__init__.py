@@ -1,0 +1,1 @@
+"""Swaps for Ultralytics' YOLO models, and the predictors and validators that they build."""
