@@ -61,7 +61,7 @@ Bounds bounds_of_vectors(const Word* mask, int64_t row_step, Range rows, int wid
       columns[i] |= values;
       merged |= values;
     }
-    if (any(merged & value_bits)) used = used.hull({y, y + 1});
+    if (any((merged & value_bits) != 0)) used = used.hull({y, y + 1});
   }
   Bounds bounds;
   for (int i = 0; i <= last; ++i) {
