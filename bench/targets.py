@@ -54,6 +54,9 @@ FURTHER = {
         "yolo/retina_masks": {STOCK: 1.6},
         "yolo/obb": {STOCK: 5},
         "segformer": {STOCK: 1.4},
+        "deformable_detr": {STOCK: 1.45},
+        "deformable_detr/training": {STOCK: 1.7},
+        "mask2former/training": {STOCK: 1.35},
     },
     "cuda": {
         "roi_align": {TORCHVISION: 3},

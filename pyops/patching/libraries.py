@@ -36,7 +36,7 @@ LIBRARIES = {
         ),
     ),
     "transformers": Library(
-        "5.0",
+        "5.4",
         "5.27",
         (
             "Deformable DETR, Grounding DINO, RT-DETR, D-FINE, Mask2Former, OneFormer and the "

@@ -3,6 +3,7 @@
 import os
 import sys
 import time
+from functools import partial
 from importlib.util import find_spec
 
 import pytest
@@ -13,6 +14,7 @@ from pyops.bench.case import COMPILED, OURS, PLAIN, Case, Drawn, Lazy, Workload,
 from pyops.bench.cases import (
     confusion_matrix,
     cross_entropy,
+    detection_transformers,
     detectors,
     evaluation,
     heatmaps,
@@ -27,6 +29,7 @@ from pyops.bench.cases import (
 )
 from pyops.bench.style import Style
 from tests.helpers import run_python
+from tests.patching import deformable
 
 CPU = torch.device("cpu")
 MAP = {"count": 6, "shape": (2, 3, 20, 24), "plain_peer": True}
@@ -81,6 +84,18 @@ def test_every_peer_does_the_same_job(backend, build):
     if not agreements:
         pytest.skip("no peer is installed")
     assert [agreement for agreement in agreements if not agreement.ok] == []
+
+
+@pytest.mark.skipif(not detection_transformers.CASES, reason="needs transformers")
+def test_the_steps_of_models_with_deformable_attention():
+    size, cases = (64, 64), detection_transformers
+    for workload in [
+        cases.inference(CPU, partial(deformable.build, "DeformableDetr"), size),
+        cases.training(CPU, partial(deformable.build, "RTDetr", 4), cases.box_targets, size),
+        cases.training(CPU, partial(deformable.build, "Mask2Former", 4), cases.mask_targets, size),
+    ]:
+        (stock,) = workload.peers.values()
+        assert workload.compare(workload.ours(), stock()).ok
 
 
 @pytest.mark.skipif(not evaluation.CASES, reason="needs hotcoco and pycocotools")

@@ -39,11 +39,12 @@ def _settings(transformers, name):
     return {"backbone_config": _resnet(transformers, 1), **own[name]}
 
 
-def build(name):
+def build(name, classes=3):
     """In eval mode, and with its points moved off the cells' borders, where they all start."""
     import transformers
 
-    config = getattr(transformers, f"{name}Config")(num_labels=3, **_settings(transformers, name))
+    settings = _settings(transformers, name)
+    config = getattr(transformers, f"{name}Config")(num_labels=classes, **settings)
     task = "UniversalSegmentation" if name == "Mask2Former" else "ObjectDetection"
     torch.manual_seed(0)
     model = getattr(transformers, f"{name}For{task}")(config)

@@ -50,13 +50,13 @@ def _mask2former() -> nn.Module:
     return Mask2FormerForUniversalSegmentation(Mask2FormerConfig(num_labels=_CLASSES))
 
 
-def _box_targets(boxes: Tensor, classes: Tensor, size: Size) -> dict[str, Any]:
+def box_targets(boxes: Tensor, classes: Tensor, size: Size) -> dict[str, Any]:
     corners = boxes / boxes.new_tensor(size[::-1]).repeat(2)
     centres, sides = (corners[:, :2] + corners[:, 2:]) / 2, corners[:, 2:] - corners[:, :2]
     return {"labels": [{"class_labels": classes, "boxes": torch.cat([centres, sides], dim=1)}]}
 
 
-def _mask_targets(boxes: Tensor, classes: Tensor, size: Size) -> dict[str, Any]:
+def mask_targets(boxes: Tensor, classes: Tensor, size: Size) -> dict[str, Any]:
     filled = boxes.new_ones(len(boxes), 28, 28)
     masks = pyops.paste_masks(filled, boxes, size, convention="detectron2")
     return {"mask_labels": [masks.float()], "class_labels": [classes]}
@@ -91,23 +91,23 @@ _model_case = partial(Case, is_model=True, is_default=False)
 _CASES = [
     _model_case(
         "deformable_detr",
-        "ResNet-50 inference at 480x640, seeded weights",
-        partial(inference, build=_deformable_detr, size=(480, 640)),
+        "ResNet-50 inference at 384x512, seeded weights",
+        partial(inference, build=_deformable_detr, size=(384, 512)),
     ),
     _model_case(
         "deformable_detr/training",
-        "its training step at 384x512 with 4 objects",
-        partial(training, build=_deformable_detr, targets=_box_targets, size=(384, 512)),
+        "its training step at that size with 4 objects",
+        partial(training, build=_deformable_detr, targets=box_targets, size=(384, 512)),
     ),
     _model_case(
         "mask2former/training",
         "Swin-T training step at 384x384 with 4 objects, seeded weights",
-        partial(training, build=_mask2former, targets=_mask_targets, size=(384, 384)),
+        partial(training, build=_mask2former, targets=mask_targets, size=(384, 384)),
     ),
     _model_case(
         "rt_detr/training",
         "ResNet-18 training step at 480x480 with 4 objects, seeded weights",
-        partial(training, build=_rt_detr, targets=_box_targets, size=(480, 480)),
+        partial(training, build=_rt_detr, targets=box_targets, size=(480, 480)),
     ),
 ]
 CASES = _CASES if find_spec("transformers") else []
