@@ -27,20 +27,20 @@ struct DotProducts {
   V* parts;
 
   // Adds the products over kVectors vectors of channels, from `channel` on.
-  template <int kVectors, class Plane>
-  [[gnu::noinline]] void add(const Plane plane, const Batch<A>& shared, int channel) const {
+  template <int kVectors, class Planes>
+  [[gnu::noinline]] void add(Planes planes, const Batch<A>& shared, int channel) const {
     const Batch<A> batch = shared;  // Stores to `parts` cannot change a local copy.
     V* const target = parts;
     int64_t point = 0;
-    for (int query = 0; query < batch.queries; ++query) {
+    for (int query = 0; query < batch.queries; ++query, planes.next_query()) {
       V grad[kVectors];
-      PackedPlane<A>{batch.rows, batch.row_size}.load(query, channel, grad);
+      batch.load_row(query, channel, grad);
       for (const int64_t end = point + batch.points; point < end; ++point) {
         V products[kTaps];
         PYOPS_UNROLL
         for (int tap = 0; tap < kTaps; ++tap) {
           V values[kVectors];
-          plane.load(batch.cells[tap][point], channel, values);
+          planes.load(batch.offsets[tap][point], channel, values);
           products[tap] = grad[0] * values[0];
           PYOPS_UNROLL
           for (int i = 1; i < kVectors; ++i) {
@@ -109,32 +109,23 @@ template <class A>
 
 template <class A>
 void point_gradients(const Problem& problem, Context& context) {
-  const View locations_grad = gradient_view(problem.locations, problem.locations_grad);
-  const View weights_grad = gradient_view(problem.weights, problem.weights_grad);
-  const int64_t scratch_size =
-      Batch<A>::capacity(problem) * DotProducts<A>::kPerPoint * cpu::kLanes<A>;
-  const auto run = [&](auto plane, Queries queries, Batch<A>& batch, A* scratch) {
-    const auto rows_of = [&](const View& view) {
-      return HeadRows<A>(view, queries.image, queries.head);
-    };
+  const auto run = [](const Problem& problem, auto planes, const Batch<A>& batch, A* scratch) {
     const DotProducts<A> products{reinterpret_cast<cpu::Vec<A>*>(scratch)};
-    batch.for_each(queries.begin, queries.end, [&](int64_t first) {
-      rows_of(problem.output).read(first, batch.queries, batch.rows, batch.row_size);
-      batch.find_taps({0, problem.cells()});
-      for_each_channel_run<A>(problem.channels(), [&]<int kVectors>(int channel) {
-        products.template add<kVectors>(plane, batch, channel);
-      });
-      differentiate_points(batch, products);
-      if (locations_grad.data) {
-        rows_of(locations_grad)
-            .write(first, batch.queries, batch.locations, 2 * int64_t(batch.points));
-      }
-      if (weights_grad.data) {
-        rows_of(weights_grad).write(first, batch.queries, batch.weights, batch.points);
-      }
+    batch.read(problem.output, batch.rows, batch.row_size);
+    for_each_channel_run<A>(problem.channels(), [&]<int kVectors>(int channel) {
+      products.template add<kVectors>(planes, batch, channel);
     });
+    differentiate_points(batch, products);
+    if (problem.locations_grad) {
+      batch.write(gradient_view(problem.locations, problem.locations_grad), batch.locations,
+                  2 * int64_t(batch.points));
+    }
+    if (problem.weights_grad) {
+      batch.write(gradient_view(problem.weights, problem.weights_grad), batch.weights,
+                  batch.points);
+    }
   };
-  for_all_queries<A>(problem, context, scratch_size, run);
+  for_all_batches<A>(problem, context, DotProducts<A>::kPerPoint * cpu::kLanes<A>, run);
 }
 
 // Adds each query's gradient to its taps' sums, for kVectors vectors of channels from `channel` on.
@@ -144,7 +135,7 @@ template <int kVectors, class A>
   int64_t point = 0;
   for (int query = 0; query < batch.queries; ++query) {
     V grad[kVectors];
-    PackedPlane<A>{batch.rows, batch.row_size}.load(query, channel, grad);
+    batch.load_row(query, channel, grad);
     for (const int64_t end = point + batch.points; point < end; ++point) {
       PYOPS_UNROLL
       for (int tap = 0; tap < kTaps; ++tap) {
@@ -165,19 +156,19 @@ struct Share {
   std::span<const Level> levels;
 };
 
-// Cuts a plane into about `wanted` shares, of at most `most_cells` each: not at all, or into
+// Cuts a plane into about `wanted` shares, of at most `max_cells` each: not at all, or into
 // levels, or into bands of them. Every cell is summed in the order of the queries however it is
 // cut.
-std::vector<Share> share_out(const Problem& problem, int64_t wanted, int64_t most_cells) {
-  constexpr int kMostBands = 8;  // Each band's task finds all the taps on its level.
+std::vector<Share> share_out(const Problem& problem, int64_t wanted, int64_t max_cells) {
+  constexpr int kMaxBands = 8;  // Each band's task finds all the taps on its level.
   const std::span levels(problem.levels, problem.level_count);
-  if (wanted == 1 && problem.cells() <= most_cells) return {{{0, problem.cells()}, levels}};
+  if (wanted == 1 && problem.cells() <= max_cells) return {{{0, problem.cells()}, levels}};
   std::vector<Share> shares;
   for (const Level& level : levels) {
     const int64_t cells = int64_t(level.height) * level.width;
     const int64_t for_threads = ceil_div(wanted * level.points.size(), problem.points());
     const int64_t bands = std::min(
-        cells, std::max(ceil_div(cells, most_cells), std::min<int64_t>(for_threads, kMostBands)));
+        cells, std::max(ceil_div(cells, max_cells), std::min<int64_t>(for_threads, kMaxBands)));
     const auto edge = [&](int64_t band) { return level.start + int(cells * band / bands); };
     for (int64_t band = 0; band < bands; ++band) {
       shares.push_back({{edge(band), edge(band + 1)}, {&level, 1}});
@@ -193,13 +184,13 @@ void value_gradient(const Problem& problem, Context& context) {
   const int64_t row_size = padded<A>(problem.channels());
   // Padding a few channels must not multiply the memory of a large plane.
   constexpr int64_t kSmallPlane = 1 << 16;
-  const int64_t most_cells =
+  const int64_t max_cells =
       std::max(kSmallPlane, 2 * int64_t(problem.cells()) * problem.channels() / row_size);
   const double cost = cost_of_taps<A>(problem) + 0.2 * planes * problem.cells() * row_size;
   const int workers = cpu::Tasks(INT64_MAX, cost).workers();
   const bool evenly_shared = planes % workers == 0 || planes >= 4 * workers;
   const std::vector<Share> shares =
-      share_out(problem, evenly_shared ? 1 : ceil_div(2 * int64_t(workers), planes), most_cells);
+      share_out(problem, evenly_shared ? 1 : ceil_div(2 * int64_t(workers), planes), max_cells);
 
   int largest = 0;
   for (const Share& share : shares) largest = std::max(largest, share.cells.size());
@@ -213,11 +204,10 @@ void value_gradient(const Problem& problem, Context& context) {
     A* sums = memory[worker] + kSpareCells<A> * row_size;
     std::fill(memory[worker], sums + share.cells.size() * row_size, A(0));
     if (!points_of(share.levels).empty()) {
-      const HeadRows<A> grad(problem.output, image, head);
       Batch<A> batch(problem, image, head, share.levels, memory[worker] + sums_size);
-      batch.for_each(0, problem.queries(), [&](int64_t first) {
+      batch.for_each(0, problem.queries(), [&] {
         if (!batch.find_taps(share.cells)) return;
-        grad.read(first, batch.queries, batch.rows, row_size);
+        batch.read(problem.output, batch.rows, row_size);
         for_each_channel_run<A>(problem.channels(), [&]<int kVectors>(int channel) {
           scatter<kVectors>(batch, channel, sums);
         });

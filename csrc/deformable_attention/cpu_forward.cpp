@@ -5,19 +5,19 @@ namespace pyops::deformable_attention {
 namespace {
 
 // Puts kVectors vectors of each query's result, from `channel` on, in the batch's rows.
-template <int kVectors, class A, class Plane>
-[[gnu::noinline]] void sum_taps(const Plane plane, const Batch<A>& batch, int channel) {
+template <int kVectors, class A, class Planes>
+[[gnu::noinline]] void sum_taps(Planes planes, const Batch<A>& batch, int channel) {
   using V = cpu::Vec<A>;
   // Separate sums keep about eight multiplications in flight.
   constexpr int kSums = kVectors <= 2 ? kTaps : 2;
   int64_t point = 0;
-  for (int query = 0; query < batch.queries; ++query) {
+  for (int query = 0; query < batch.queries; ++query, planes.next_query()) {
     V sums[kSums][kVectors] = {};
     for (const int64_t end = point + batch.points; point < end; ++point) {
       PYOPS_UNROLL
       for (int tap = 0; tap < kTaps; ++tap) {
         V values[kVectors];
-        plane.load(batch.cells[tap][point], channel, values);
+        planes.load(batch.offsets[tap][point], channel, values);
         const V factor = cpu::broadcast(batch.factors[tap][point]);
         PYOPS_UNROLL
         for (int i = 0; i < kVectors; ++i) {
@@ -38,16 +38,13 @@ template <int kVectors, class A, class Plane>
 
 template <class A>
 void attend(const Problem& problem, Context& context) {
-  for_all_queries<A>(problem, context, 0, [&](auto plane, Queries queries, Batch<A>& batch, A*) {
-    const HeadRows<A> output(problem.output, queries.image, queries.head);
-    batch.for_each(queries.begin, queries.end, [&](int64_t first) {
-      batch.find_taps({0, problem.cells()});
-      for_each_channel_run<A>(problem.channels(), [&]<int kVectors>(int channel) {
-        sum_taps<kVectors>(plane, batch, channel);
-      });
-      output.write(first, batch.queries, batch.rows, batch.row_size);
+  const auto run = [](const Problem& problem, auto planes, const Batch<A>& batch, A*) {
+    for_each_channel_run<A>(problem.channels(), [&]<int kVectors>(int channel) {
+      sum_taps<kVectors>(planes, batch, channel);
     });
-  });
+    batch.write(problem.output, batch.rows, batch.row_size);
+  };
+  for_all_batches<A>(problem, context, 0, run);
 }
 
 }  // namespace

@@ -9,53 +9,80 @@
 
 namespace pyops::deformable_attention {
 
-// A copy of a plane, with its channels padded to whole vectors and with spare cells of zeros.
-template <class A>
-struct PackedPlane {
-  const A* data;
-  int64_t stride;
+// Where a kernel reads the taps of its queries. They take turns among `heads` planes that lie side
+// by side. With kWhole, each cell's channels fill whole vectors.
+template <class T, bool kWhole>
+class Planes {
+ public:
+  // Taps that are off the map read `zeros`, which is at least heads * channels long.
+  Planes(const T* data, int64_t stride, int heads, int channels, const void* zeros)
+      : data_(data), stride_(stride), heads_(heads), channels_(channels), zeros_(zeros) {}
+
+  // Fills the batch's `offsets` from its `cells`, and turns to its first query.
+  [[gnu::noinline]] void locate(const Batch<Acc<T>>& batch) {
+    head_ = int(batch.first % heads_);
+    const uintptr_t stride = stride_ * sizeof(T), zeros = uintptr_t(zeros_) - uintptr_t(data_);
+    const int64_t points = padded<Acc<T>>(int64_t(batch.queries) * batch.points);
+    for (int tap = 0; tap < kTaps; ++tap) {
+      const auto* __restrict cells = batch.cells[tap];
+      uintptr_t* __restrict offsets = batch.offsets[tap];
+      for (int64_t i = 0; i < points; ++i) offsets[i] = cells[i] < 0 ? zeros : cells[i] * stride;
+    }
+  }
+
+  // Keeps more cache misses in flight than the kernels' own loads can. It must be inlined, because
+  // GCC drops calls of a function that only prefetches.
+  PYOPS_INLINE void prefetch(const Batch<Acc<T>>& batch) const {
+    Planes planes = *this;
+    int64_t point = 0;
+    for (int query = 0; query < batch.queries; ++query, planes.next_query()) {
+      for (const int64_t end = point + batch.points; point < end; ++point) {
+        PYOPS_UNROLL
+        for (int tap = 0; tap < kTaps; ++tap) {
+          const T* first = planes.address(batch.offsets[tap][point], 0);
+          cpu::prefetch(first, 0);
+          cpu::prefetch(first, channels_ - 1);
+        }
+      }
+    }
+  }
+
+  PYOPS_INLINE void next_query() { head_ = head_ + 1 == heads_ ? 0 : head_ + 1; }
 
   template <int kVectors>
-  PYOPS_INLINE void load(int64_t cell, int channel, cpu::Vec<A> (&values)[kVectors]) const {
-    const A* first = data + channel + cell * stride;
+  PYOPS_INLINE void load(uintptr_t offset, int channel,
+                         cpu::Vec<Acc<T>> (&values)[kVectors]) const {
+    constexpr int L = cpu::kLanes<Acc<T>>;
+    const T* first = address(offset, channel);
     PYOPS_UNROLL
-    for (int i = 0; i < kVectors; ++i) values[i] = cpu::load(first + i * cpu::kLanes<A>);
+    for (int i = 0; i < kVectors; ++i) {
+      values[i] = kWhole || i < kVectors - 1
+                      ? cpu::load(first + i * L)
+                      : cpu::load_up_to(first + i * L, channels_ - channel - i * L);
+    }
   }
-};
 
-// A plane where it lies in the tensor.
-template <class T>
-struct StridedPlane {
-  static constexpr int L = cpu::kLanes<Acc<T>>;
-  alignas(64) static constexpr T kZeros[kMostVectors * L] = {};
-
-  const T* data;
-  int64_t stride;
-  int channels;
-
-  template <int kVectors>
-  PYOPS_INLINE void load(int64_t cell, int channel, cpu::Vec<Acc<T>> (&values)[kVectors]) const {
-    // A branch would often be mispredicted.
-    const uintptr_t address = uintptr_t(data + channel) + uintptr_t(cell) * (stride * sizeof(T));
-    const uintptr_t off_map = cell >> 63;
-    const T* first =
-        reinterpret_cast<const T*>(address ^ ((address ^ uintptr_t(kZeros)) & off_map));
-    constexpr int kLast = kVectors - 1;
-    PYOPS_UNROLL
-    for (int i = 0; i < kLast; ++i) values[i] = cpu::load(first + i * L);
-    values[kLast] = cpu::load_up_to(first + kLast * L, channels - channel - kLast * L);
+ private:
+  PYOPS_INLINE const T* address(uintptr_t offset, int channel) const {
+    return reinterpret_cast<const T*>(uintptr_t(data_ + head_ * channels_ + channel) + offset);
   }
+
+  const T* data_;
+  int64_t stride_;
+  int heads_, channels_, head_ = 0;
+  const void* zeros_;
 };
 
 // A plane's cells lie a whole row of heads apart, often a power of two, so that they crowd into a
-// few sets of each cache. Planes whose cells are read often are therefore packed.
+// few sets of each cache. Planes whose cells are read often are therefore packed: copied, with
+// their channels padded to whole vectors.
 template <class A>
 class PackedPlanes {
  public:
   static bool are_worthwhile(const Problem& problem) {
-    constexpr double kLeastReadsPerCell = 12;
+    constexpr double kMinReadsPerCell = 12;
     return double(problem.queries()) * problem.points() * kTaps >=
-           kLeastReadsPerCell * problem.cells();
+           kMinReadsPerCell * problem.cells();
   }
 
   // With several planes for each worker, a worker packs the one it needs into its own memory, which
@@ -63,7 +90,7 @@ class PackedPlanes {
   PackedPlanes(const Problem& problem, Context& context, int workers)
       : problem_(problem),
         stride_(padded<A>(problem.channels())),
-        size_((kSpareCells<A> + problem.cells()) * stride_),
+        size_(problem.cells() * stride_),
         held_(workers, -1) {
     const int64_t planes = problem.images() * problem.heads();
     shared_ = planes < 2 * workers;
@@ -76,21 +103,20 @@ class PackedPlanes {
     });
   }
 
-  PackedPlane<A> get(int64_t plane, int worker) {
+  Planes<A, true> get(int64_t plane, int worker, const void* zeros) {
     if (!shared_ && held_[worker] != plane) {
       held_[worker] = plane;
       pack(plane, worker, {0, problem_.cells()});
     }
-    return {first_cell(shared_ ? plane : worker), stride_};
+    return {first_cell(shared_ ? plane : worker), stride_, 1, int(stride_), zeros};
   }
 
  private:
   static constexpr int kCellsPerTask = 1024;
 
-  A* first_cell(int64_t slot) const { return memory_ + slot * size_ + kSpareCells<A> * stride_; }
+  A* first_cell(int64_t slot) const { return memory_ + slot * size_; }
 
   void pack(int64_t plane, int64_t slot, Range cells) const {
-    if (cells.begin == 0) std::fill(memory_ + slot * size_, first_cell(slot), A(0));
     HeadRows<A>(problem_.value, plane / problem_.heads(), int(plane % problem_.heads()))
         .read(cells.begin, cells.size(), first_cell(slot) + cells.begin * stride_, stride_);
   }
@@ -110,37 +136,65 @@ double cost_of_taps(const Problem& problem) {
          (2 + vectors);
 }
 
-// Some queries of one head of one image.
-struct Queries {
-  int64_t image;
-  int head;
-  int64_t begin, end;
-};
+// A contiguous [N, Q, heads, last] tensor as [N, Q * heads, 1, last].
+inline View with_heads_as_queries(View view) {
+  view.size[1] *= view.size[2];
+  view.size[2] = 1;
+  view.stride[1] = view.stride[2];
+  return view;
+}
 
-// Calls f(plane, queries, batch, scratch) in parallel until every query is covered. `plane` is of
-// either kind, and `scratch` has `scratch_size` elements.
+// Calls f(problem, planes, batch, scratch) in parallel, for batches that cover every query and
+// whose taps have been located.
+//
+// Packed planes are worked through head by head. A value that is read in place is worked through
+// query by query if its heads are adjacent. `f` then gets a problem in which each head of each
+// query is a query of its own.
 template <class A, class F>
-void for_all_queries(const Problem& problem, Context& context, int64_t scratch_size, F f) {
+void for_all_batches(const Problem& original, Context& context, int scratch_per_point, F f) {
+  const View& value = original.value;
+  const int channels = original.channels();
+  const bool packs = PackedPlanes<A>::are_worthwhile(original);
+  const int heads_together = !packs && value.stride[2] == channels ? original.heads() : 1;
+  Problem problem = original;
+  if (heads_together > 1) {
+    for (View* view : {&problem.locations, &problem.weights, &problem.output}) {
+      *view = with_heads_as_queries(*view);
+    }
+  }
+  const int64_t zero_count = padded<A>(heads_together * channels);
+  A* zeros = context.scratch<A>(zero_count);
+  std::fill_n(zeros, zero_count, A(0));
+
   constexpr int kBatchesPerTask = 64;
-  const int64_t per_task = kBatchesPerTask * Batch<A>::most_queries(problem, problem.points());
-  const int64_t pieces = ceil_div(problem.queries(), per_task);
-  const cpu::Tasks tasks(problem.images() * problem.heads() * pieces, cost_of_taps<A>(problem));
+  const int64_t per_task = kBatchesPerTask * Batch<A>::max_queries(problem, problem.points());
+  const int64_t pieces = ceil_div(problem.queries(), per_task), heads = problem.weights.size[2];
+  const int64_t scratch_size = Batch<A>::capacity(problem) * scratch_per_point;
+  const cpu::Tasks tasks(problem.images() * heads * pieces, cost_of_taps<A>(original));
   const cpu::PerWorker<A> memory(context, tasks, scratch_size + Batch<A>::size(problem));
   std::optional<PackedPlanes<A>> packed;
-  if (PackedPlanes<A>::are_worthwhile(problem)) packed.emplace(problem, context, tasks.workers());
+  if (packs) packed.emplace(problem, context, tasks.workers());
 
   tasks.run([&](int64_t task, int worker) {
-    const int64_t plane = task / pieces, begin = task % pieces * per_task;
-    const Queries queries{plane / problem.heads(), int(plane % problem.heads()), begin,
-                          std::min(begin + per_task, problem.queries())};
-    Batch<A> batch(problem, queries.image, queries.head,
-                   {problem.levels, size_t(problem.level_count)}, memory[worker] + scratch_size);
-    if (packed) return f(packed->get(plane, worker), queries, batch, memory[worker]);
-    const View& value = problem.value;
+    const int64_t plane = task / pieces, image = plane / heads, begin = task % pieces * per_task;
+    const int head = int(plane % heads);
+    Batch<A> batch(problem, image, head, {problem.levels, size_t(problem.level_count)},
+                   memory[worker] + scratch_size);
+    const auto run = [&](auto planes) {
+      batch.for_each(begin, std::min(begin + per_task, problem.queries()), [&] {
+        batch.find_taps({0, problem.cells()});
+        planes.locate(batch);
+        if (!packs) planes.prefetch(batch);
+        f(problem, planes, batch, memory[worker]);
+      });
+    };
+    if (packed) return run(packed->get(plane, worker, zeros));
     dispatch_storage<A>(value.dtype, [&]<class T>() {
-      f(StridedPlane<T>{value.at<T>(queries.image, 0, queries.head), value.stride[1],
-                        problem.channels()},
-        queries, batch, memory[worker]);
+      const T* data = value.at<T>(image, 0, head);
+      if (channels % cpu::kLanes<A> == 0) {
+        return run(Planes<T, true>(data, value.stride[1], heads_together, channels, zeros));
+      }
+      run(Planes<T, false>(data, value.stride[1], heads_together, channels, zeros));
     });
   });
 }

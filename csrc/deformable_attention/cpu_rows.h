@@ -39,8 +39,8 @@ class HeadRows {
   // Copies rows to `target`, each followed by zeros up to a whole vector.
   [[gnu::noinline]] void read(int64_t first, int64_t count, A* target,
                               int64_t target_stride) const {
-    for_each_vector(first, count, target, target_stride, [](auto* element, A* own, int64_t left) {
-      cpu::store(own, cpu::load_up_to(element, left));
+    for_each_vector(first, count, target, target_stride, [](auto* element, A* local, int64_t left) {
+      cpu::store(local, cpu::load_up_to(element, left));
     });
   }
 
@@ -48,8 +48,8 @@ class HeadRows {
   [[gnu::noinline]] void write(int64_t first, int64_t count, const A* source,
                                int64_t source_stride) const {
     for_each_vector(first, count, source, source_stride,
-                    [](auto* element, const A* own, int64_t left) {
-                      cpu::store_up_to(element, left, cpu::load(own));
+                    [](auto* element, const A* local, int64_t left) {
+                      cpu::store_up_to(element, left, cpu::load(local));
                     });
   }
 
@@ -57,24 +57,27 @@ class HeadRows {
   // A head's rows are so far apart that the processor does not see the next ones coming.
   static constexpr int kRowsAhead = 16;
 
-  template <class Own, class Copy>
-  PYOPS_INLINE void for_each_vector(int64_t first, int64_t count, Own* own, int64_t own_stride,
-                                    Copy copy) const {
+  template <class Local, class Copy>
+  PYOPS_INLINE void for_each_vector(int64_t first, int64_t count, Local* local,
+                                    int64_t local_stride, Copy copy) const {
     constexpr int L = cpu::kLanes<A>;
-    dispatch_storage<A>(dtype_, [&, stride = stride_, width = width_]<class T>() PYOPS_FLATTEN {
+    int64_t width = width_;
+    if (stride_ == width && local_stride == width)
+      width *= std::exchange(count, 1);  // One long row.
+    dispatch_storage<A>(dtype_, [&, stride = stride_, width]<class T>() PYOPS_FLATTEN {
       T* row = static_cast<T*>(data_) + offset_ + first * stride;
       for (int64_t i = 0; i < count; ++i) {
         T* elements = row + i * stride;
-        Own* own_row = own + i * own_stride;
+        Local* local_row = local + i * local_stride;
         int64_t at = 0;
         for (; at + L <= width; at += L) {
           cpu::prefetch(elements, kRowsAhead * stride + at);
-          copy(elements + at, own_row + at, L);
+          copy(elements + at, local_row + at, L);
         }
         if (at < width) {
           cpu::prefetch(elements, kRowsAhead * stride + at);
           cpu::prefetch(elements, kRowsAhead * stride + width - 1);
-          copy(elements + at, own_row + at, width - at);
+          copy(elements + at, local_row + at, width - at);
         }
       }
     });
@@ -86,13 +89,13 @@ class HeadRows {
 };
 
 // The most vectors of channels that a kernel holds in registers at once.
-constexpr int kMostVectors = 4;
+constexpr int kMaxVectors = 4;
 
-// Calls f.operator()<kVectors>(channel) for runs of 1 to kMostVectors vectors that cover
+// Calls f.operator()<kVectors>(channel) for runs of 1 to kMaxVectors vectors that cover
 // `channels`.
 template <class A, class F>
 PYOPS_INLINE void for_each_channel_run(int channels, F f) {
-  for (int channel = 0; channel < channels; channel += kMostVectors * cpu::kLanes<A>) {
+  for (int channel = 0; channel < channels; channel += kMaxVectors * cpu::kLanes<A>) {
     switch (ceil_div(channels - channel, cpu::kLanes<A>)) {
       case 1:
         return f.template operator()<1>(channel);
@@ -101,7 +104,7 @@ PYOPS_INLINE void for_each_channel_run(int channels, F f) {
       case 3:
         return f.template operator()<3>(channel);
       default:
-        f.template operator()<kMostVectors>(channel);
+        f.template operator()<kMaxVectors>(channel);
     }
   }
 }

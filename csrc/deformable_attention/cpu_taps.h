@@ -32,7 +32,7 @@ class Batch {
   static constexpr int L = cpu::kLanes<A>;
 
   // The most queries in a batch, if each has this many points.
-  static int most_queries(const Problem& problem, int points) {
+  static int max_queries(const Problem& problem, int points) {
     const int fitting = std::min(kPoints / points, kChannels / problem.channels());
     return int(std::clamp<int64_t>(fitting, 1, problem.queries()));
   }
@@ -45,14 +45,16 @@ class Batch {
 
   // How many A's of memory a batch takes.
   static int64_t size(const Problem& problem) {
-    return kTables * capacity(problem) + most_queries(problem, 1) * padded<A>(problem.channels());
+    return kTables * capacity(problem) + max_queries(problem, 1) * padded<A>(problem.channels());
   }
 
   // The levels have at least one point.
   Batch(const Problem& problem, int64_t image, int head, std::span<const Level> levels, A* memory)
-      : points(points_of(levels).size()),
+      : image(image),
+        head(head),
+        points(points_of(levels).size()),
         row_size(padded<A>(problem.channels())),
-        most_queries_(most_queries(problem, points)),
+        max_queries_(max_queries(problem, points)),
         location_rows_(problem.locations, image, head, 2 * int64_t(points_of(levels).begin),
                        2 * int64_t(points)),
         weight_rows_(problem.weights, image, head, points_of(levels).begin, points) {
@@ -66,19 +68,28 @@ class Batch {
     starts_ = reinterpret_cast<Index*>(take(1));
     for (Index*& table : cells) table = reinterpret_cast<Index*>(take(1));
     for (A*& table : factors) table = take(1);
+    for (uintptr_t*& table : offsets) table = reinterpret_cast<uintptr_t*>(take(2));
     rows = memory;
     describe_levels(levels);
   }
 
-  // Loads each batch of the queries in [begin, end), and calls f(its first query).
+  // Loads each batch of the queries in [begin, end), and calls f().
   template <class F>
   PYOPS_INLINE void for_each(int64_t begin, int64_t end, F f) {
-    for (int64_t first = begin; first < end; first += most_queries_) {
-      queries = int(std::min<int64_t>(most_queries_, end - first));
+    for (first = begin; first < end; first += max_queries_) {
+      queries = int(std::min<int64_t>(max_queries_, end - first));
       location_rows_.read(first, queries, locations, 2 * int64_t(points));
       weight_rows_.read(first, queries, weights, points);
-      f(first);
+      f();
     }
+  }
+
+  // Copies the batch's rows of a [N, Q, heads, last] tensor to `target`, or from `source`.
+  void read(const View& tensor, A* target, int64_t stride) const {
+    HeadRows<A>(tensor, image, head).read(first, queries, target, stride);
+  }
+  void write(const View& tensor, const A* source, int64_t stride) const {
+    HeadRows<A>(tensor, image, head).write(first, queries, source, stride);
   }
 
   // A vector of points. Those that do not reach their maps are at (0, 0).
@@ -132,17 +143,29 @@ class Batch {
     return cpu::any(greatest >= 0);
   }
 
+  // Loads kVectors vectors of a query's row, from `channel` on.
+  template <int kVectors>
+  PYOPS_INLINE void load_row(int query, int channel, V (&values)[kVectors]) const {
+    PYOPS_UNROLL
+    for (int i = 0; i < kVectors; ++i)
+      values[i] = cpu::load(rows + query * row_size + channel + i * L);
+  }
+
+  int64_t image;
+  int head;
+  int64_t first = 0;  // The first query.
   int queries = 0;
   int points;        // For each query.
   int64_t row_size;  // The channels, padded to whole vectors.
   A *locations, *weights;
   Index* cells[kTaps];
-  A* factors[kTaps];  // Each tap's bilinear weight times its point's attention weight.
-  A* rows;            // Room for each query's result or its gradient: [queries, row_size].
+  uintptr_t* offsets[kTaps];  // The same in bytes, for the kernels that read the value.
+  A* factors[kTaps];          // Each tap's bilinear weight times its point's attention weight.
+  A* rows;                    // Room for each query's result or its gradient: [queries, row_size].
 
  private:
   static constexpr int kPoints = 128, kChannels = 2048;  // In a batch of more than one query.
-  static constexpr int kTables = 6 + 2 * kTaps;
+  static constexpr int kTables = 6 + 4 * kTaps;
 
   static PYOPS_INLINE Indices to_index(V value) { return __builtin_convertvector(value, Indices); }
   static PYOPS_INLINE V to_real(Indices value) { return __builtin_convertvector(value, V); }
@@ -159,14 +182,14 @@ class Batch {
         starts_[point] = level.start;
       }
     }
-    for (; point < padded<A>(int64_t(most_queries_) * points); ++point) {
+    for (; point < padded<A>(int64_t(max_queries_) * points); ++point) {
       heights_[point] = heights_[point - points];
       widths_[point] = widths_[point - points];
       starts_[point] = starts_[point - points];
     }
   }
 
-  int most_queries_;
+  int max_queries_;
   HeadRows<A> location_rows_, weight_rows_;
   A *heights_, *widths_;  // Of each point's level.
   Index* starts_;

@@ -41,8 +41,8 @@ class CheckedProblem {
   }
 
   // A tensor as a contiguous [N, Q, heads, last] of type `dtype`.
-  View by_head(const Tensor& tensor, DType own_dtype, DType dtype, int64_t last) {
-    const bool usable = own_dtype == dtype && tensor.is_contiguous();
+  View by_head(const Tensor& tensor, DType given_dtype, DType dtype, int64_t last) {
+    const bool usable = given_dtype == dtype && tensor.is_contiguous();
     const int64_t queries = tensor.size(1), heads = problem.heads();
     return {usable ? data_of(tensor) : data_of(call_.copy(tensor, dtype)),
             {problem.images(), queries, heads, last},
