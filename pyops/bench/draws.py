@@ -28,7 +28,8 @@ from pyops.bench.cases import (
     rotated,
 )
 from pyops.bench.style import LAYOUTS, Style
-from pyops.data.images import list_images, read_values
+from pyops.io.folders import list_images
+from pyops.io.images import read_values
 
 T = TypeVar("T")
 Build = partial[Workload]

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from pyops import _files
 from pyops.bench import allocator, chart, measure
 from pyops.bench.case import OURS, Call, Case, Lazy, Workload
 from pyops.info import describe
+from pyops.io import writing
 
 FORMAT = 2
 Record = dict[str, Any]
@@ -133,7 +133,7 @@ def all_agree(run: Record) -> bool:
 def save(run: Record, folder: Path) -> tuple[Path, Path]:
     """Writes the JSON file and chart under the first number that no earlier run has."""
     kind, draw = ("sweep", chart.draw_sweep) if "seeds" in run else ("bench", chart.draw)
-    stems = _files.numbered(folder, f"{kind}-{torch.device(run['device']).type}")
+    stems = writing.numbered(folder, f"{kind}-{torch.device(run['device']).type}")
     stem = next(stem for stem in stems if not any(folder.glob(f"{stem.name}.*")))
     record, picture = stem.with_suffix(".json"), stem.with_suffix(".png")
     with record.open("x") as file:

@@ -4,12 +4,11 @@ import functools
 import inspect
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
 from pyops.cli import _options
-from pyops.cli._console import user_errors
 
 
 def _parse(
@@ -17,29 +16,47 @@ def _parse(
         Path | None, typer.Option(help="The folder of photos, or a pattern such as 'data/*.png'.")
     ] = None,
     labels: Annotated[
-        Path | None, typer.Option(help="A COCO .json file, or the folder or pattern of the maps.")
+        Path | None,
+        typer.Option(
+            help="A COCO .json file, or the folder or pattern of maps, YOLO or VOC files."
+        ),
     ] = None,
     items: Annotated[
         str | None, typer.Option(help="The photos to take, as START:STOP in natural order.")
     ] = None,
     class_names: Annotated[
         str | None,
-        typer.Option(help="With commas: the labels' names in order, or a detector's categories."),
+        typer.Option(
+            help="The labels' names in order, or a detector's categories, with commas. Or a file "
+            "of names, perhaps with values or colours."
+        ),
     ] = None,
     ignore_label: Annotated[
-        list[str] | None, typer.Option(help="A label that is no class, or none. May be repeated.")
+        list[str] | None,
+        typer.Option(help="A value, name or #colour that is no class, or none. May be repeated."),
     ] = None,
+    mask_threshold: Annotated[
+        int | None, typer.Option(help="Make maps binary: values from this one up are the object.")
+    ] = None,
+    crowds: Annotated[
+        Literal["objects", "ignore"] | None,
+        typer.Option(help="Whether annotations with iscrowd are single objects, or are left out."),
+    ] = None,
+    exif: _options.Exif = None,
     proposals: _options.Proposals = None,
     depths: _options.Depths = None,
 ) -> dict[str, Any]:
-    try:
-        ignored = [int(v) for v in ignore_label if v != "none"] if ignore_label else None
-    except ValueError:
-        message = f"--ignore-label must be a whole number or none, got {ignore_label}"
-        raise ValueError(message) from None
-    names = [name.strip() for name in class_names.split(",")] if class_names else None
+    ignored = [_label(text) for text in ignore_label if text != "none"] if ignore_label else None
     paths = {"images": images, "labels": labels, "proposals": proposals, "depths": depths}
-    return paths | {"items": items, "class_names": names, "ignore_label": ignored}
+    choices = {"mask_threshold": mask_threshold, "crowds": crowds, "exif": exif}
+    return paths | choices | {"items": items, "class_names": class_names, "ignore_label": ignored}
+
+
+def _label(text: str) -> int | str:
+    try:
+        return int(text)
+    except ValueError:
+        return text
 
 
 def with_dataset_options(command: Callable[..., None]) -> Callable[..., None]:
@@ -48,8 +65,7 @@ def with_dataset_options(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def wrapper(**arguments: Any) -> None:
-        with user_errors():
-            parsed = _parse(**{name: arguments.pop(name) for name in added})
+        parsed = _parse(**{name: arguments.pop(name) for name in added})
         command(dataset={k: v for k, v in parsed.items() if v is not None}, **arguments)
 
     context, _, first, *rest = signature.parameters.values()

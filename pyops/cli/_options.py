@@ -2,7 +2,7 @@
 
 import ast
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -17,6 +17,10 @@ Settings = Annotated[
 Output = Annotated[Path, typer.Option(help="Each call gets a new folder in here.")]
 Depths = Annotated[
     Path | None, typer.Option(help="For linemod: the folder or pattern of depth maps, in mm.")
+]
+Exif = Annotated[
+    Literal["apply", "ignore"] | None,
+    typer.Option(help="Whether labels are for photos as EXIF tags turn them, or as stored."),
 ]
 Proposals = Annotated[
     str | None, typer.Option(help="For fast_rcnn, rcnn and sds: selective_search, or a JSON file.")

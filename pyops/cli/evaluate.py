@@ -1,5 +1,6 @@
 import json
 import math
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -9,7 +10,7 @@ from rich.text import Text
 
 from pyops import models
 from pyops.cli import _options
-from pyops.cli._console import console, user_errors
+from pyops.cli._console import console, print_line, user_errors
 from pyops.cli._dataset import with_dataset_options
 
 
@@ -83,7 +84,8 @@ def evaluate(
     with user_errors():
         options = _options.given(context) | dataset
         options.pop("as_json", None)
-        facts = _without_nan(models.evaluate(**options))
+        log = partial(print_line, stderr=as_json)
+        facts = _without_nan(models.evaluate(**options, log=log))
     if as_json:
         print(json.dumps(facts))
     else:

@@ -20,6 +20,7 @@ def predict(
     ids: Annotated[
         Path | None, typer.Option(help="A COCO file, whose image_id each record then has.")
     ] = None,
+    exif: _options.Exif = None,
     proposals: _options.Proposals = None,
     depths: _options.Depths = None,
     boxes: Annotated[

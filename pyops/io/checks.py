@@ -289,7 +289,10 @@ def _first_if_all_are_corners(placed: Iterable[Placed]) -> Placed | None:
 
 
 def require_pixels(
-    placed: Callable[[], Iterable[Placed]], locate: Callable[[Image, Annotation], str]
+    placed: Callable[[], Iterable[Placed]],
+    locate: Callable[[Image, Annotation], str],
+    *,
+    may_be_corners: bool = True,
 ) -> None:
     """Refuses a whole file in another convention, though each of its records could be right."""
     names: tuple[Field, ...] = "bbox", "segmentation", "keypoints"
@@ -299,7 +302,7 @@ def require_pixels(
                 f"{locate(*example)}: its {name}, like every other, lies between 0 and 1. "
                 "Coordinates must be in pixels, not fractions of the image"
             )
-    if example := _first_if_all_are_corners(placed()):
+    if may_be_corners and (example := _first_if_all_are_corners(placed())):
         raise ValueError(
             f"{locate(*example)}: its bbox, {example[1].bbox}, lies far outside the image, and "
             "every bbox looks like [x1, y1, x2, y2]. They must be [x, y, width, height]"

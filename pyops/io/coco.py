@@ -52,6 +52,12 @@ class _Listing(msgspec.Struct):
     categories: list[ListedCategory] = []
 
 
+class _Proposal(msgspec.Struct):
+    file_name: str
+    bbox: Any
+    score: float = 0
+
+
 class _GroundTruth(msgspec.Struct):
     images: list[ListedImage]
     categories: list[ListedCategory]
@@ -164,6 +170,20 @@ def read_coco(path: Path, fields: Collection[Field]) -> Dataset:
         return check_coco(read_json(path), path, fields)
 
 
+def read_proposals(path: Path) -> dict[str, list[list[float]]]:
+    """The boxes of each file_name, best first, from records such as `pyops predict` writes."""
+    with collector_paused():
+        records = validated(read_json(path), list[_Proposal], path)
+    by_photo: dict[str, list[list[float]]] = {}
+    for index, record in sorted(enumerate(records), key=lambda pair: -pair[1].score):
+        try:
+            checks.check_score(record.score)
+            by_photo.setdefault(record.file_name, []).append(checks.check_box(record.bbox))
+        except ValueError as error:
+            raise ValueError(f"{path}: record {index}: {error}") from None
+    return by_photo
+
+
 def read_listing(path: Path) -> Dataset:
     """Only the images and any categories, as for the ids of results."""
     with collector_paused():
@@ -237,5 +257,6 @@ def check_results(
     checks.require_pixels(
         lambda: ((images[result.image_id], result) for result in results),
         lambda image, result: f"{source}: record {result.position}",
+        may_be_corners=isinstance(source, Path),
     )
     return results

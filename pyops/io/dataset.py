@@ -75,6 +75,10 @@ class Image:
     #: None if only the labels were opened.
     photo: Photo | None = None
 
+    def require_photo(self) -> Photo:
+        assert self.photo is not None, "only the labels were opened"
+        return self.photo
+
 
 @dataclass(frozen=True)
 class Dataset:

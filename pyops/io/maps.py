@@ -20,7 +20,7 @@ from pyops.io.census import (
     void_by_default,
 )
 from pyops.io.classes import Category, ClassTable, Colour, Id, first_few, hex_colour, loose_name
-from pyops.io.dataset import Dataset
+from pyops.io.dataset import Dataset, Image
 from pyops.io.images import pack, unpack
 from pyops.io.names import ClassName
 from pyops.io.source import Source
@@ -28,6 +28,8 @@ from pyops.io.summary import ClassCount, LeftOut, Summary
 
 #: More values than this are a photo's, a depth map's or objects' numbers, and no classes.
 MAX_CLASSES = 2000
+#: The class of the pixels that are in no outline. A category's id can be 0.
+BACKGROUND = Category(-1, "background")
 # In a list of names, these stand for an ignored value and not for the next class.
 _VOID_NAMES = ("background", "bg", "void", "unlabeled", "unlabelled", "ignore", "ignored", "none")
 
@@ -39,23 +41,30 @@ class MapClasses:
     table: ClassTable
     ignored: Sequence[Category] = ()
 
+    @property
+    def are_from_outlines(self) -> bool:
+        """Then their ids are categories', and say nothing about the values of maps."""
+        return any(own.id == BACKGROUND.id for own in [*self.table.classes, *self.ignored])
+
 
 @dataclass(frozen=True)
 class LabelMaps:
+    images: list[Image]
     classes: MapClasses
     encoding: Encoding
     #: For each number that the maps have: its class's place in the table, or -1.
     places: dict[int, int]
     summary: Summary
 
-    def read(self, path: Path) -> Tensor:
-        """[H, W]: each pixel's place in the table, or -1 if it is left out."""
-        numbers = self.encoding.read(path).contiguous()
+    def read(self, image: Image) -> tuple[Tensor, None]:
+        """[H, W]: each pixel's place in the table, or -1 if it is left out. No objects."""
+        assert image.label_file is not None
+        numbers = self.encoding.read(image.label_file).contiguous()
         known, places = torch.tensor(sorted(self.places.items())).T.contiguous()
         indices = torch.bucketize(numbers, known).clamp(max=len(known) - 1)
         if (known[indices] != numbers).any():
-            raise ValueError(f"{path} has changed since the labels were opened")
-        return places[indices]
+            raise ValueError(f"{image.label_file} has changed since the labels were opened")
+        return places[indices], None
 
 
 def _is_by_colour(censuses: Sequence[Census], known: Collection[Category]) -> bool:
@@ -78,6 +87,19 @@ def _is_by_colour(censuses: Sequence[Census], known: Collection[Category]) -> bo
     return any(numbered.get(grey) != (grey, grey, grey) for grey in greys)
 
 
+def _refuse_numbers_among_colours(censuses: Sequence[Census], known: Collection[Category]) -> None:
+    """A grey map among colour maps may have only black, white and greys that the others have."""
+    colours = {own.colour for own in known} | {c for own in censuses for c in own.colours.values()}
+    colours |= {(0, 0, 0), (255, 255, 255)}
+    for census in censuses:
+        if not census.colours and any((v, v, v) not in colours for v in census.pixels):
+            other = next(own.path for own in censuses if own.colours)
+            raise ValueError(
+                f"{other} is in colour, and {census.path} has plain numbers. Save all the maps in "
+                "one form, or give --class-names a table that has every colour"
+            )
+
+
 class _Found:
     """The numbers that a set of maps has, each as a category that has no name yet."""
 
@@ -92,8 +114,6 @@ class _Found:
             for value, count in census.pixels.items():
                 number, category = value, Category(value, None, census.colours.get(value))
                 if by_colour:
-                    if not category.colour and not 0 <= value <= 255:
-                        raise ValueError(f"{census.path} is not in colour, and other maps are")
                     number = pack(category.colour or (value, value, value))
                     category = Category(hex_colour(unpack(number)), None, unpack(number))
                 self.pixels[-1][number] += count
@@ -120,7 +140,7 @@ class _Found:
         )
 
 
-def _is_ignored(category: Category, ignored: Collection[int | str]) -> bool:
+def is_ignored(category: Category, ignored: Collection[int | str]) -> bool:
     spellings = {str(category.id), loose_name(category.label)}
     if category.colour:
         spellings.add(hex_colour(category.colour))
@@ -144,8 +164,8 @@ def _numbered_names(
             "and a list of names does not say which colour is which. Give --class-names a file "
             "with a name and a colour on each line",
         )
-    values = [value for value, own in found.categories.items() if not _is_ignored(own, ignored)]
-    known = model.table.classes if model else []
+    values = [value for value, own in found.categories.items() if not is_ignored(own, ignored)]
+    known = model.table.classes if model and not model.are_from_outlines else []
     if [own.name for own in known] == list(names) and {own.id for own in known} >= set(values):
         return [Category(own.id, own.name) for own in known]
     names = [n for v, n in enumerate(names) if not (v in ignored and loose_name(n) in _VOID_NAMES)]
@@ -194,8 +214,11 @@ def _ignored_labels(
     """For maps that are read by value."""
     if _is_table(names) or (given is not None and not given):
         return list(given or ())
-    if model:  # A plain list of names passes over the values that it passed over in training.
-        return [*(given or ()), *[own.id for own in model.ignored if names]]
+    if model and names and not model.are_from_outlines:
+        # A plain list of names passes over the values that it passed over in training.
+        return [*(given or ()), *[own.id for own in model.ignored if own.label == str(own.id)]]
+    if model:
+        return list(given or ())
     return list(given or void_by_default(censuses, len(names)))
 
 
@@ -205,13 +228,13 @@ def _identify(
     """Each number's category, named if any are `listed`, and the reason for each left out."""
     named = _named(found, listed, by_value) if listed else found.categories
     categories = found.categories | named
-    reasons = {number: "ignored" for number, own in categories.items() if _is_ignored(own, ignored)}
+    reasons = {number: "ignored" for number, own in categories.items() if is_ignored(own, ignored)}
     if unnamed := categories.keys() - named.keys() - reasons.keys():
         cause = "which --class-names lacks. Add it there, or give --ignore-label"
         raise found.refusal(min(unnamed), cause)
     for label in ignored:
         is_name = isinstance(label, str) and not label.startswith("#")
-        if is_name and not any(_is_ignored(own, [label]) for own in listed):
+        if is_name and not any(is_ignored(own, [label]) for own in listed):
             raise ValueError(f"--ignore-label {label} is not in --class-names")
     return categories, reasons
 
@@ -223,7 +246,7 @@ def _new_classes(
     present = {own.id: own for own in categories.values()}
     classes, left_out = dict[str, Category](), []
     for category in [present.pop(own.id, own) for own in listed] + list(present.values()):
-        if _is_ignored(category, ignored):
+        if is_ignored(category, ignored):
             left_out.append(category)
         else:
             classes.setdefault(category.label, category)
@@ -276,6 +299,8 @@ def read_label_maps(dataset: Dataset, source: Source, model: MapClasses | None =
     listed = _listed_categories(names) if _is_table(names) else []
     known = [*model.table.classes, *model.ignored] if model and not names else listed
     encoding = dataclasses.replace(encoding, by_colour=_is_by_colour(censuses, known))
+    if encoding.by_colour:
+        _refuse_numbers_among_colours(censuses, known)
     found = _Found(censuses, encoding.by_colour)
     if len(found.categories) > len(names or known) + 1:
         refuse_soft_edges(censuses)
@@ -292,6 +317,12 @@ def read_label_maps(dataset: Dataset, source: Source, model: MapClasses | None =
     elif not names and model and encoding.threshold is not None and len(model.table.classes) == 2:
         background, foreground = model.table.classes
         listed = [Category(0, background.name), Category(255, foreground.name)]
+    elif not names and model and model.are_from_outlines:
+        raise ValueError(
+            f"{dataset.path} has maps that do not name their classes, and the model knows its own "
+            f"by name alone: {first_few(own.label for own in model.table.classes)}. Give "
+            "--class-names, in the order of the maps' values"
+        )
 
     categories, reasons = _identify(found, listed, ignored, by_value)
     model = model or _new_classes(found, listed, categories, ignored)
@@ -301,7 +332,11 @@ def read_label_maps(dataset: Dataset, source: Source, model: MapClasses | None =
         LeftOut(categories[n].label, totals[n], "pixels", why) for n, why in reasons.items()
     ]
     return LabelMaps(
-        model, encoding, places, _summary(dataset, found, model.table, places, left_out)
+        dataset.images,
+        model,
+        encoding,
+        places,
+        _summary(dataset, found, model.table, places, left_out),
     )
 
 

@@ -113,6 +113,8 @@ def _from_lines(lines: list[tuple[int, str]], path: Path) -> list[ClassName]:
     lines = [(number, line) for number, line in lines if not re.match(r"#\s+\S", line)]
     if (names := _from_table(lines, path)) is not None:
         return names
+    if len(lines) == 1 and not any(form.fullmatch(lines[0][1]) for form in _LINE_FORMS):
+        lines = [(lines[0][0], name.strip()) for name in lines[0][1].split(",")]
     rows = [{"name": line} for _, line in lines]
     for form in [*_LINE_FORMS, _NUMBERED_LINE]:
         matches = [match.groupdict() for _, line in lines if (match := form.fullmatch(line))]

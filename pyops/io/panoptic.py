@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 
 from pyops.io import checks, coco
-from pyops.io.classes import Id, with_aliases
+from pyops.io.classes import ClassTable, Id, with_aliases
 from pyops.io.dataset import Annotation, Dataset, Image
 from pyops.io.images import read_map
 from pyops.io.summary import LeftOut
 from pyops.io.text import collector_paused, read_json, validated
+
+Segments = list[dict[str, Any]]
 
 
 class _Segment(msgspec.Struct):
@@ -40,7 +42,7 @@ def parse_panoptic(content: Any, path: Path, truth: Dataset | None = None) -> Da
     """Ground truth in the panoptic format, or with `truth` results for it.
 
     Each image's `label_file` is its PNG, in the folder of the file's name. Results that list their
-    own named categories keep them, and are matched to the truth's by the caller.
+    own named categories keep them.
     """
     if isinstance(content, dict) and content.get("annotations") and not coco.is_panoptic(content):
         raise ValueError(f"{path} is not in COCO's panoptic format: it has no segments_info")
@@ -90,10 +92,25 @@ def parse_panoptic(content: Any, path: Path, truth: Dataset | None = None) -> Da
     return Dataset(path, "COCO panoptic", ordered, categories, left_out=left_out)
 
 
-def read_panoptic(path: Path, truth: Dataset | None = None) -> Dataset:
-    """`parse_panoptic` of a file. `read_segment_ids` reads and checks each PNG."""
+def read_panoptic(path: Path) -> Dataset:
+    """Ground truth. `read_segment_ids` reads and checks each PNG."""
     with collector_paused():
-        return checks.checked(parse_panoptic(read_json(path), path, truth), ())
+        return checks.checked(parse_panoptic(read_json(path), path), ())
+
+
+def read_results(path: Path, truth: Dataset) -> Dataset:
+    """For the images of `truth` in their order, and with its categories."""
+    with collector_paused():
+        results = parse_panoptic(read_json(path), path, truth)
+    listed = list(truth.categories.values())
+    places = ClassTable(listed).match(results.categories.values())
+    for image in results.images:
+        for segment in image.annotations:
+            if segment.category_id not in places:
+                name = results.categories[segment.category_id].label
+                place = results.locate(image, segment)
+                raise ValueError(f"{place}: its category, {name!r}, is not in {truth.path}")
+    return results.relabelled({key: listed[place] for key, place in places.items()})
 
 
 def read_segment_ids(image: Image) -> Tensor:
@@ -112,11 +129,18 @@ def read_segment_ids(image: Image) -> Tensor:
     return ids
 
 
-def segments_info(image: Image) -> list[dict[str, Any]]:
+def segments_info(image: Image) -> Segments:
     return [
         {"id": segment.segment_id, "category_id": segment.category_id, "iscrowd": segment.iscrowd}
         for segment in image.annotations
     ]
+
+
+def read_pair(result: Image, truth: Image) -> tuple[Tensor, Segments, Tensor, Segments]:
+    """One image's result and ground truth, as `PanopticQuality` takes them."""
+    true_ids = read_segment_ids(truth)
+    result = dataclasses.replace(result, size=(true_ids.shape[0], true_ids.shape[1]))
+    return read_segment_ids(result), segments_info(result), true_ids, segments_info(truth)
 
 
 def as_colours(ids: Tensor) -> Tensor:

@@ -149,6 +149,27 @@ def summarise(
     return Summary(path, dataset.format, count, unit, classes, left_out, notes)
 
 
+def without_categories(dataset: Dataset, reasons: dict[Id, str]) -> Dataset:
+    """Their objects are counted in `left_out`."""
+    counts = collections.Counter(own.category_id for own in dataset.annotations())
+    left_out = [
+        LeftOut(own.label, counts[key], "objects", reasons[key])
+        for key, own in dataset.categories.items()
+        if key in reasons and counts[key]
+    ]
+    kept = {key: own for key, own in dataset.categories.items() if key not in reasons}
+    return dataclasses.replace(dataset.relabelled(kept), left_out=[*dataset.left_out, *left_out])
+
+
+def _merged(dataset: Dataset, places: dict[Id, int]) -> tuple[Dataset, dict[Id, int]]:
+    """Categories that are one class, such as "Car" and "car", become the first of them."""
+    first: dict[int, Category] = {}
+    merged = {key: first.setdefault(places[key], own) for key, own in dataset.categories.items()}
+    if len(first) < len(merged):
+        dataset = dataset.relabelled(merged)
+    return dataset, {category.id: place for place, category in first.items()}
+
+
 def select(
     dataset: Dataset,
     table: ClassTable,
@@ -168,17 +189,27 @@ def select(
             f"{first_few(own.label for own in table.classes if own.name != '')}. It has "
             f"{first_few(own.label for own in chosen)}{hint}"
         )
-    left_out, chosen_ids = list(dataset.left_out), {category.id for category in chosen}
-    for key, count in collections.Counter(own.category_id for own in dataset.annotations()).items():
-        if key not in places:
-            reason = "the model has no such class" if key in chosen_ids else "not in --class-names"
-            left_out.append(LeftOut(dataset.categories[key].label, count, "objects", reason))
-
-    first: dict[int, Category] = {}  # Categories of one class, such as "Car" and "car", are merged.
-    merged = {
-        key: first.setdefault(place, dataset.categories[key]) for key, place in places.items()
-    }
-    dataset = dataclasses.replace(dataset.relabelled(merged), left_out=left_out)
+    reasons = dict.fromkeys(dataset.categories.keys() - places.keys(), "not in --class-names")
+    reasons |= {own.id: "the model has no such class" for own in chosen if own.id not in places}
+    dataset, places = _merged(without_categories(dataset, reasons), places)
     dataset = checks.checked(with_crowds_settled(dataset, crowds), fields, fill_boxes=fill_boxes)
-    places = {category.id: place for place, category in first.items()}
     return Selection(dataset, places, summarise(dataset, table, places))
+
+
+def select_segments(dataset: Dataset, table: ClassTable) -> Selection:
+    """For the panoptic format, whose scores count a category that the table lacks as missed.
+
+    Those get the places after the table's.
+    """
+    places, classes = table.match(dataset.categories.values()), list(table.classes)
+    if not places:
+        names = first_few(own.label for own in classes)
+        raise ValueError(f"{dataset.path} has none of the model's categories, {names}")
+    used = {segment.category_id for segment in dataset.annotations()}
+    unknown = [own for key, own in dataset.categories.items() if key not in places]
+    places |= {own.id: place for place, own in enumerate(unknown, len(classes))}
+    dataset, places = _merged(checks.checked(dataset, ["bbox"]), places)
+    if missed := ", ".join(own.label for own in unknown if own.id in used):
+        note = f"The model has no such class, so it scores 0 on: {missed}"
+        dataset = dataclasses.replace(dataset, notes=[*dataset.notes, note])
+    return Selection(dataset, places, summarise(dataset, ClassTable(classes + unknown), places))

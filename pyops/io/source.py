@@ -130,18 +130,21 @@ def oriented_by_map(photo: Path, map_file: Path, exif: Exif | None) -> tuple[Pho
     return oriented(photo, size, map_file, exif, shares_tag=header.orientation != 1)
 
 
+def require_map_fits(photo: Photo, map_file: Path) -> None:
+    oriented_by_map(photo.path, map_file, "apply" if photo.use_exif else "ignore")
+
+
 def with_sizes(dataset: Dataset, exif: Exif | None) -> Dataset:
     """Settles each photo's size and which way up it is. The labels must agree with them."""
     images = []
     for image in dataset.images:
-        assert image.photo is not None
-        labels = image.label_file or dataset.path
+        path, labels = image.require_photo().path, image.label_file or dataset.path
         if dataset.format in ("label maps", "instance maps"):
-            photo, size = oriented_by_map(image.photo.path, labels, exif)
+            photo, size = oriented_by_map(path, labels, exif)
         else:
             is_empty = not image.annotations and not (dataset.format == "YOLO" and image.label_file)
             choice = exif or ("apply" if is_empty else None)  # Either way is right for no objects.
-            photo, size = oriented(image.photo.path, image.size, labels, choice)
+            photo, size = oriented(path, image.size, labels, choice)
         images.append(dataclasses.replace(image, photo=photo, size=size))
     return dataset.with_images(images)
 

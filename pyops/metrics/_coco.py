@@ -1,8 +1,7 @@
-"""Checking COCO result records, and scoring them with hotcoco."""
+"""Scoring COCO result records with hotcoco."""
 
 import collections
-import math
-from collections.abc import Collection, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,11 +9,11 @@ from typing import Any
 import hotcoco
 import numpy as np
 
-from pyops.data.coco import CocoFile, Record, name_of, reading
-from pyops.metrics._coco_objects import detection, true_object
+from pyops.io.classes import Id, natural_key
+from pyops.io.coco import check_results, field_of
+from pyops.io.dataset import Annotation, Dataset, Image
 from pyops.metrics.keypoints import keypoint_sigmas
 
-_FIELDS = {"bbox": "bbox", "segm": "segmentation", "keypoints": "keypoints"}
 _VOLUME_THRESHOLDS = [step / 10 for step in range(1, 10)]
 
 
@@ -36,85 +35,39 @@ class Summary:
     images_with_results: int
 
 
-def check_type(iou_type: str) -> str:
-    if iou_type not in _FIELDS:
-        raise ValueError(f"iou_type must be 'bbox', 'segm' or 'keypoints', got {iou_type!r}")
-    return _FIELDS[iou_type]
-
-
 class Comparison:
-    """Result records and their ground truth, on `image_ids` or else on all its images.
+    """Result records and their ground truth, which has been checked for `iou_type`.
 
     `source` says where the records are from, for messages.
     """
 
     def __init__(
         self,
-        truth: CocoFile,
-        records: Sequence[Record],
+        truth: Dataset,
+        records: Any,
         iou_type: str,
         *,
         source: Path | str = "the results",
-        image_ids: Collection[Any] | None = None,
         max_detections: int | None = None,
     ) -> None:
         self.iou_type, self.max_detections = iou_type, max_detections
-        self.categories = truth.categories
-        field = check_type(iou_type)
-        with reading(truth.path, "the file"):
-            entries = sorted(
-                (entry for entry in truth.entries if image_ids is None or entry.id in image_ids),
-                key=lambda entry: entry.id,
-            )
-            annotations = [annotation for entry in entries for annotation in entry.annotations]
-            if annotations and not any(annotation.get(field) for annotation in annotations):
-                raise KeyError(field)
-        #: The categories that can be scored, each with its sigmas if keypoints are.
-        self.sigmas = (
-            _sigmas_by_category(truth)
-            if iou_type == "keypoints"
-            else dict.fromkeys(truth.categories, ())
-        )
-
-        # Images and objects are numbered anew, because files have text ids and repeated ones.
-        objects = []
-        for number, entry in enumerate(entries):
-            with reading(truth.path, f"an annotation of image {entry.id!r}"):
-                for annotation in entry.annotations:
-                    if (sigmas := self.sigmas.get(annotation["category_id"])) is None:
-                        continue
-                    if sigmas and annotation.get("keypoints"):
-                        _check_keypoint_count(annotation, len(sigmas))
-                    scored = true_object(annotation, iou_type, entry.size, len(sigmas))
-                    objects.append(scored | {"image_id": number})
-
-        images = {entry.id: (number, entry.size) for number, entry in enumerate(entries)}
-        detections, index = [], 0
-        try:
-            for index, record in enumerate(records):  # noqa: B007
-                if record["image_id"] not in images:
-                    raise ValueError(
-                        f"its image_id, {record['image_id']!r}, is not in {truth.path}"
-                    )
-                number, size = images[record["image_id"]]
-                _check(record, field, size)
-                if (sigmas := self.sigmas.get(record["category_id"])) is None:
-                    continue
-                if sigmas:
-                    _check_keypoint_count(record, len(sigmas))
-                detections.append(detection(record, iou_type, size) | {"image_id": number})
-        except Exception:
-            with reading(source, f"record {index}"):
-                raise
-        self.ignored_results = len(records) - len(detections)
-        self.images = len(entries)
-        self.images_with_results = len({record["image_id"] for record in records})
-
-        sizes = [entry.size for entry in entries]
-        with reading(truth.path, "the file"):
-            self.truth = _dataset(sizes, truth.categories, objects)
-        with reading(source, "a record"):
-            self.found = _dataset(sizes, truth.categories, detections)
+        results = check_results(records, truth, field_of(iou_type), source)
+        # Images, categories and objects are numbered anew, because files have text for ids.
+        self.categories = list(truth.categories.values())
+        #: By their numbers, the categories that can be scored, with their sigmas if keypoints are.
+        self.sigmas: dict[int, tuple[float, ...]] = {}
+        for number, category in enumerate(self.categories):
+            if iou_type != "keypoints":
+                self.sigmas[number] = ()
+            elif count := len(category.keypoints):
+                self.sigmas[number] = tuple(keypoint_sigmas(category.to_coco(), count))
+        numbers = {self.categories[number].id: number for number in self.sigmas}
+        images = sorted(truth.images, key=lambda image: natural_key(image.id))
+        self.truth = _dataset(images, numbers, truth.annotations())
+        self.found = _dataset(images, numbers, results)
+        self.ignored_results = sum(result.category_id not in numbers for result in results)
+        self.images = len(images)
+        self.images_with_results = len({result.image_id for result in results})
 
     def _matched(self, **params: Any) -> hotcoco.COCOeval:
         evaluation = hotcoco.COCOeval(self.truth, self.found, self.iou_type)
@@ -153,8 +106,8 @@ class Comparison:
         present = sorted(np.flatnonzero(overall[0, 0] >= 0), key=lambda k: category_ids[k])
         classes = [
             {
-                "id": category_ids[k],
-                "name": name_of(self.categories[category_ids[k]]),
+                "id": self.categories[category_ids[k]].id,
+                "name": self.categories[category_ids[k]].label,
                 "ap": overall[..., k].mean(),
                 "ap50": overall[0, :, k].mean(),
             }
@@ -195,13 +148,22 @@ class Comparison:
 
 
 def _dataset(
-    sizes: list[tuple[int, int]], category_ids: Collection[int], objects: list[Record]
+    images: list[Image], categories: dict[Id, int], objects: Iterable[Annotation]
 ) -> hotcoco.COCO:
+    """Of the objects whose categories have a number."""
+    numbers = {image.id: number for number, image in enumerate(images)}
+    sizes = [image.size or (0, 0) for image in images]
+    records = [
+        own.to_coco()
+        | {"id": n, "image_id": numbers[own.image_id], "category_id": categories[own.category_id]}
+        for n, own in enumerate(objects, 1)
+        if own.category_id in categories
+    ]
     return hotcoco.COCO(
         {
             "images": [{"id": n, "height": h, "width": w} for n, (h, w) in enumerate(sizes)],
-            "annotations": [record | {"id": n} for n, record in enumerate(objects, 1)],
-            "categories": [{"id": key, "name": str(key)} for key in category_ids],
+            "annotations": records,
+            "categories": [{"id": number, "name": str(number)} for number in categories.values()],
         }
     )
 
@@ -215,42 +177,6 @@ def _figure(definition: Any, precision: np.ndarray, recall: np.ndarray, params: 
         values = values[np.isclose(params.iou_thrs, definition["iou_thr"])]
     values = values[values >= 0]
     return float(values.mean()) if values.size else -1.0
-
-
-def _sigmas_by_category(truth: CocoFile) -> dict[int, tuple[float, ...]]:
-    """For the categories that have keypoints, whether they name them or only their objects do."""
-    counts: dict[int, int] = {}
-    for entry in truth.entries:
-        for annotation in entry.annotations:
-            if keypoints := annotation.get("keypoints"):
-                counts.setdefault(annotation["category_id"], len(keypoints) // 3)
-    sigmas = {}
-    for key, category in truth.categories.items():
-        if key in counts or category.get("keypoints"):
-            with reading(truth.path, f"the category {name_of(category)!r}"):
-                sigmas[key] = tuple(keypoint_sigmas(category, counts.get(key)))
-    return sigmas
-
-
-def _check_keypoint_count(record: Record, num_keypoints: int) -> None:
-    if len(record["keypoints"]) != 3 * num_keypoints:
-        raise ValueError(
-            f"it has {len(record['keypoints'])} numbers for keypoints, and its category's "
-            f"{num_keypoints} keypoints need {3 * num_keypoints}"
-        )
-
-
-def _check(record: Record, field: str, size: tuple[int, int]) -> None:
-    """For what hotcoco would take, and score as if it were meant."""
-    value = (
-        record[field] if field != "bbox" or "segmentation" not in record else record.get(field, ())
-    )
-    if math.isnan(record["score"]):
-        raise ValueError("its score is NaN")
-    if isinstance(value, dict) and tuple(value["size"]) != size:
-        raise ValueError(f"its mask's size is {value['size']}, and its image's {list(size)}")
-    if field != "segmentation" and not all(map(math.isfinite, value)):
-        raise ValueError(f"its {field} must be finite")
 
 
 def _areas(cells: list[dict[str, Any]]) -> list[float]:

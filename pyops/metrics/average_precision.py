@@ -47,15 +47,16 @@ class AveragePrecision(BaseMetric):
         # The records do not depend on `iou_type`, so in a collection "bbox" and "segm" share them.
         super().__init__((str(ground_truth), category_ids), **kwargs)
         require("models", "hotcoco")
-        from pyops.data.coco import CocoFile
-        from pyops.metrics._coco import check_type
+        from pyops.io.classes import with_aliases
+        from pyops.io.coco import field_of, read_coco
 
-        check_type(iou_type)
+        field = field_of(iou_type)
         if max_detections is not None and max_detections < 1:
             raise ValueError(f"max_detections must be at least 1, got {max_detections}")
-        self.truth, self.iou_type, self.areas = CocoFile.read(Path(ground_truth)), iou_type, areas
+        self.truth = read_coco(Path(ground_truth), [field])
+        self.iou_type, self.areas = iou_type, areas
         self.category_ids, self.max_detections = category_ids, max_detections
-        self._known = {entry.id for entry in self.truth.entries}
+        self._known = with_aliases({image.id: image.id for image in self.truth.images})
         self.add_state("lines", [], dist_reduce_fx="cat")
 
     def update(
@@ -65,6 +66,7 @@ class AveragePrecision(BaseMetric):
         ids = [key.item() if hasattr(key, "item") else key for key in image_ids]
         if unknown := [key for key in ids if key not in self._known]:
             raise ValueError(f"AveragePrecision: {self.truth.path} has no image {unknown[0]!r}")
+        ids = [self._known[key] for key in ids]
         records = to_coco(outputs, range(len(ids)), self.category_ids)
         by_image: list[list[Any]] = [[] for _ in ids]
         for record in records:
@@ -86,10 +88,9 @@ class AveragePrecision(BaseMetric):
         text = dim_zero_cat(self.lines).cpu().numpy().tobytes() if len(self.lines) else b""
         found = dict(map(json.loads, filter(None, text.splitlines())))
         comparison = Comparison(
-            self.truth,
+            self.truth.with_images([image for image in self.truth.images if image.id in found]),
             [record for records in found.values() for record in records],
             self.iou_type,
-            image_ids=found,
             max_detections=self.max_detections,
         )
         summary = comparison.summary()

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyops.data.coco import name_of
 from pyops.metrics._base import BaseMetric
 from pyops.ops._arguments import describe
 from pyops.ops.confusion_matrix import confusion_matrix
@@ -115,8 +114,9 @@ class PanopticQuality(BaseMetric):
         """From `compute()`: the id, name, PQ, SQ and RQ of each of its categories that occurs."""
         # Torchmetrics turns the vector of a single category into a scalar.
         pq, sq, rq = (scores[f"{name}_each"].reshape(-1).tolist() for name in ("pq", "sq", "rq"))
+        names = [str(category.get("name", category["id"])) for category in categories]
         return [
-            {"id": category["id"], "name": name_of(category), "pq": pq[i], "sq": sq[i], "rq": rq[i]}
+            {"id": category["id"], "name": names[i], "pq": pq[i], "sq": sq[i], "rq": rq[i]}
             for i, category in enumerate(categories)
             if not math.isnan(rq[i])
         ]

@@ -108,7 +108,7 @@ def refuse_options(name: str, unused: Iterable[str]) -> None:
 def require_options_apply(name: str, given: Iterable[str]) -> None:
     """Refuses the options that are for other models."""
     spec = lookup(name)
-    refuse_options(name, set(given) - {"items", *spec.task.options, *spec.takes})
+    refuse_options(name, set(given) - {"items", "exif", *spec.task.options, *spec.takes})
 
 
 def option_names(name: str) -> list[str]:

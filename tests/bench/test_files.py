@@ -6,9 +6,9 @@ import pytest
 import torch
 from torchvision.models import detection
 
-from pyops._files import read_state_dict
 from pyops.bench.cases import detectors
-from pyops.data.images import read_photo, read_values
+from pyops.io.images import read_photo, read_values
+from pyops.io.weights import read_state_dict
 
 
 @pytest.mark.parametrize("read", [read_photo, read_values, read_state_dict])

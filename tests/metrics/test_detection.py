@@ -159,16 +159,16 @@ def test_an_object_without_an_area_is_measured(area, tmp_path):
 @pytest.mark.parametrize(
     ("change", "iou_type", "message"),
     [
-        ({"image_id": 9}, "bbox", "record 1 .* image_id, 9, is not in"),
-        ({"score": None}, "bbox", "record 1 is not in COCO's format"),
-        ({"score": float("nan")}, "bbox", "record 1 .* score is NaN"),
-        ({"bbox": [0, 0, float("inf"), 1]}, "bbox", "record 1 .* bbox must be finite"),
+        ({"image_id": 9}, "bbox", "record 1: .*image_id, 9, is not in"),
+        ({"score": None}, "bbox", "record 1: it has no score"),
+        ({"score": float("nan")}, "bbox", "record 1: .*score is NaN"),
+        ({"bbox": [0, 0, float("inf"), 1]}, "bbox", "record 1: .*bbox must be finite"),
         (
             {"segmentation": {"size": [5, 5], "counts": "i0"}},
             "segm",
-            r"record 1 .* size is \[5, 5\]",
+            r"record 1: .*size is \[5, 5\]",
         ),
-        ({}, "keypoints", "truth.json: the file lacks 'keypoints'"),
+        ({}, "keypoints", "truth.json: no annotation has keypoints"),
     ],
 )
 def test_wrong_results_are_named(change, iou_type, message, tmp_path):
@@ -191,7 +191,7 @@ def test_the_table_names_classes_and_counts_results_of_other_categories(tmp_path
     records = [{"image_id": 1, "category_id": key, "bbox": BOX, "score": 1} for key in (1, 5)]
     files = "--gt", truth(tmp_path, (1, BOX)), "--results", write(tmp_path / "found.json", records)
     printed = pyops("eval", *files, "--iou-type=bbox").stdout
-    assert printed.splitlines()[1].split() == ["1", "[cat]", "1.000", "1.000"]
+    assert ["1", "[cat]", "1.000", "1.000"] in map(str.split, printed.splitlines())
     assert "1 results have a category" in printed
 
 

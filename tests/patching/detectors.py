@@ -9,7 +9,7 @@ from torchvision.models.detection.backbone_utils import resnet_fpn_backbone
 from torchvision.transforms.functional import pil_to_tensor
 
 from pyops.bench.cases.detectors import load_heads
-from pyops.data.images import read_photo
+from pyops.io.images import read_photo
 
 
 def small(kind="MaskRCNN", photo=None, side=96, **options):

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from torchvision.models import detection
 
 import pyops
-from pyops._files import read_state_dict
 from pyops.bench.case import STOCK, Agreement, Case, Workload
 from pyops.bench.cases import _inputs, _training
-from pyops.data.images import read_photo
+from pyops.io.images import read_photo
+from pyops.io.weights import read_state_dict
 
 # Each of a detector's 100 float masks is as large as the photo, and the stock model holds them
 # twice. The network itself sees no more than 1333 pixels a side.

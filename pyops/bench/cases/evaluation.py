@@ -41,7 +41,7 @@ def scoring(device: torch.device, images: int = 128, count: int = 100) -> Worklo
     from pycocotools.cocoeval import COCOeval
     from pycocotools.mask import area
 
-    from pyops.data.coco import CocoFile
+    from pyops.io.coco import check_coco
     from pyops.metrics._coco import Comparison
 
     outputs = [{k: t.to(device) for k, t in _detections(count).items()} for _ in range(images)]
@@ -75,7 +75,8 @@ def scoring(device: torch.device, images: int = 128, count: int = 100) -> Worklo
         return pyops.to_coco(detections, range(images))
 
     def ours() -> Tensor:
-        comparison = Comparison(CocoFile.of(content, Path()), records(_encoded), "segm")
+        truth = check_coco(content, Path(), ["segmentation"])
+        comparison = Comparison(truth, records(_encoded), "segm")
         return torch.tensor(comparison.summary().stats)
 
     def pycocotools_truth(content: dict[str, Any]) -> Any:

@@ -3,15 +3,16 @@
 import collections
 import statistics
 from collections.abc import Sequence
-from pathlib import Path
 
 import torch
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
 import pyops
-from pyops.data.images import read_photo
+from pyops.io.classes import Id
+from pyops.io.images import Photo, read_photo
 from pyops.models.classical.data import ClusteringData, TemplateData
+from pyops.models.common.dataset import MAP_OPTIONS, OBJECT_OPTIONS
 from pyops.models.common.model import IGNORED, Model
 from pyops.models.common.progress import track
 from pyops.models.common.task import Prediction, Prompts, Record, Report, Task, rows_of
@@ -39,7 +40,7 @@ def match_clusters(clusters: Tensor, target: Tensor, num_classes: int) -> Tensor
 
 
 def evaluate_clusters(data: ClusteringData, model: Model, samples: Sequence[Sample]) -> Report:
-    names, sizes = samples[0].data.names, []
+    names, sizes = [own.label for own in samples[0].labels.classes.table.classes], []
     count = len(names)
     sums = torch.zeros(2, 2, count + 1, count + 1, dtype=torch.int64)
     for sample in track(samples):
@@ -58,14 +59,14 @@ def evaluate_clusters(data: ClusteringData, model: Model, samples: Sequence[Samp
     return Report(method, scores, "as many horizontal bands", baseline, rows)
 
 
-def predict_clusters(data: ClusteringData, model: Model, photo: Path, _: Prompts) -> Prediction:
+def predict_clusters(data: ClusteringData, model: Model, photo: Photo, _: Prompts) -> Prediction:
     image = read_photo(photo)
     (clusters,) = model.predict([image])
     numbers = range(int(clusters.max()) + 1)
     return label_map_prediction(image, clusters, list(map(str, numbers)), numbers)
 
 
-def _centre_errors(scenes: Sequence[Scene], known: set[int], results: list[Record]) -> Record:
+def _centre_errors(scenes: Sequence[Scene], known: set[Id], results: list[Record]) -> Record:
     """The pixels between the centre of each object and that of its nearest detection.
 
     Of a category on a photo, only as many of the best detections count as there are objects.
@@ -79,7 +80,7 @@ def _centre_errors(scenes: Sequence[Scene], known: set[int], results: list[Recor
         boxes, categories = scene.objects()
         for centre, category in zip(boxes.view(-1, 2, 2).mean(dim=1), categories, strict=True):
             if category in known:
-                best = centres[scene.entry.id, category][: categories.count(category)]
+                best = centres[scene.image.id, category][: categories.count(category)]
                 errors.append(min((float(centre.dist(c)) for c in best), default=torch.inf))
     errors = errors or [torch.nan]
     return {"median_error": statistics.median(errors), "worst_error": max(errors)}
@@ -88,19 +89,18 @@ def _centre_errors(scenes: Sequence[Scene], known: set[int], results: list[Recor
 def evaluate_templates(data: TemplateData, model: Model, scenes: Sequence[Scene]) -> Report:
     results, guesses = detection.collect_results(data, model, scenes)
     report = detection.report(data, scenes, results, guesses)
-    known = set(data.labels(scenes[0].file))
+    known = set(scenes[0].selection.places)
     report.scores.update(_centre_errors(scenes, known, results))
     report.baseline_scores.update(_centre_errors(scenes, known, guesses))
     return report
 
 
-_CLUSTERING_OPTIONS = "class_names", "ignore_label"
-_TEMPLATE_OPTIONS = "class_names", "min_score", "ids", "depths"
+_TEMPLATE_OPTIONS = *OBJECT_OPTIONS, "min_score", "ids", "depths"
 CLUSTERING = Task(
     ClusteringData,
     evaluate_clusters,
     predict_clusters,
-    _CLUSTERING_OPTIONS,
+    MAP_OPTIONS,
     "best_match_iou",
     default_crop=256,
 )

@@ -12,7 +12,9 @@ from torch import Tensor
 from torchvision.transforms.functional import to_pil_image, to_tensor
 from torchvision.utils import draw_keypoints
 
-from pyops.data.coco import Record, box_of, mask_of
+from pyops.io import rle, writing
+from pyops.models.common.objects import corners
+from pyops.models.common.task import Record
 
 _MOST_NAMED = 60
 
@@ -40,14 +42,14 @@ def objects_on(photo: Tensor, records: Sequence[Record], skeleton: Sequence[Any]
     largest_first = sorted(zip(records, colours, strict=True), key=lambda pair: -_area(pair[0]))
     for record, colour in largest_first:
         if "segmentation" in record:
-            inside = mask_of(record, size)
+            inside = rle.decode(record["segmentation"], size)
             photo[:, inside] = torch.lerp(photo[:, inside], colour[:, None], 0.55)
     width = max(max(size) // 300, 1)
     picture, font = to_pil_image(photo), ImageFont.load_default(max(max(size) // 45, 10))
     pen = ImageDraw.Draw(picture)
     for record, colour in largest_first:
         ink = tuple((colour * 255).int().tolist())
-        box = box_of(record).clamp(-max(size), 2 * max(size)).tolist()
+        box = corners([record["bbox"]])[0].clamp(-max(size), 2 * max(size)).tolist()
         pen.rectangle(box, outline=ink, width=width)
         if "name" in record:
             corner = max(box[0], 0) + width, max(box[1], 0)
@@ -65,6 +67,12 @@ def _area(record: Record) -> float:
     return record["bbox"][2] * record["bbox"][3]
 
 
+def _save(figure: Figure, path: Path) -> None:
+    """Under exactly that name, and as a PNG if it has no ending."""
+    with writing.creating(path) as file:
+        figure.savefig(file, format=path.suffix[1:] or "png", dpi=110)
+
+
 def save_confusion_matrix(matrix: list[list[int]], names: list[str], path: Path) -> None:
     counts = torch.tensor(matrix)
     side = 3 + 0.25 * min(len(names), _MOST_NAMED)
@@ -77,8 +85,7 @@ def save_confusion_matrix(matrix: list[list[int]], names: list[str], path: Path)
         axes.set_yticks(range(len(names)), names, parse_math=False)
     axes.set(xlabel="Predicted class", ylabel="True class")
     figure.colorbar(picture, label="Share of the true class's pixels", shrink=0.8)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(path, dpi=110)
+    _save(figure, path)
 
 
 def save_curves(curves: dict[str, list[float]], path: Path) -> None:
@@ -92,5 +99,4 @@ def save_curves(curves: dict[str, list[float]], path: Path) -> None:
     axes.set(xlabel="Recall", ylabel="Mean precision over categories", xlim=(0, 1), ylim=(0, 1.02))
     if curves:
         figure.legend(title="Threshold", loc="outside right center", frameon=False)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(path, dpi=110)
+    _save(figure, path)

@@ -5,13 +5,16 @@ names. A run's recipe saves its fields as JSON. It implements the protocols that
 """
 
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol, Self
+from typing import Any, Protocol, Self, runtime_checkable
 
 from torch import Tensor
 
+from pyops.io.classes import Category
+from pyops.io.images import Photo
+from pyops.io.summary import Samples
 from pyops.models.common.dataset import DatasetOptions
 from pyops.models.common.model import Example
 
@@ -20,7 +23,7 @@ Record = dict[str, Any]
 
 
 class Data(Protocol):
-    def samples(self, dataset: DatasetOptions) -> Sequence[Any]:
+    def samples(self, dataset: DatasetOptions) -> Samples[Any]:
         """Opens a labelled dataset, and matches its labels to the model's."""
 
 
@@ -46,6 +49,12 @@ class ReadyData(Data, Protocol):
     @classmethod
     def from_model(cls, model: Any) -> Self:
         """For a model that needs no training run."""
+
+
+@runtime_checkable
+class DataWithIds(Protocol):
+    def with_ids_of(self, categories: Collection[Category]) -> Self:
+        """With the ids that its classes have among `categories`, for writing results."""
 
 
 @dataclass(frozen=True)
@@ -90,7 +99,7 @@ class Task:
 
     data: type[Any]
     evaluate: Callable[[Any, Any, Sequence[Any]], Report]
-    predict: Callable[[Any, Any, Path, Prompts], Prediction]
+    predict: Callable[[Any, Any, Photo, Prompts], Prediction]
     #: The task-specific options of the commands that apply to it.
     options: tuple[str, ...]
     #: The score by which validation picks the best checkpoint.
@@ -107,7 +116,3 @@ class Task:
 
 def rows_of(**columns: Sequence[Any]) -> list[Record]:
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
-
-
-def first_few(names: Sequence[str]) -> str:
-    return ", ".join(names if len(names) <= 20 else [*names[:20], "..."])

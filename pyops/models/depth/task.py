@@ -1,18 +1,17 @@
 """Scoring a depth model, and its depth map for a photo."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pyops.data.images import read_photo
+from pyops.io.images import Photo, read_photo
 from pyops.metrics.depth import DepthErrors
 from pyops.models.common import crops, drawing
 from pyops.models.common.progress import track
 from pyops.models.common.task import Prediction, Prompts, Report, Task
-from pyops.models.depth.data import DepthData, Sample, read_depth
+from pyops.models.depth.data import DepthData, Sample
 from pyops.models.depth.model import Depth
 
 
@@ -29,7 +28,7 @@ def evaluate(data: DepthData, model: Depth, samples: Sequence[Sample]) -> Report
     baseline = metric.clone()
     mean_map = torch.tensor(data.mean_map)[None, None]
     for sample in track(samples):
-        target = read_depth(sample.depth)[None]
+        target = sample.read()[None]
         metric.update(_estimate(data, model, read_photo(sample.photo)), target)
         baseline.update(F.interpolate(mean_map, target.shape[1:], mode="bilinear")[0], target)
     return Report(
@@ -40,7 +39,7 @@ def evaluate(data: DepthData, model: Depth, samples: Sequence[Sample]) -> Report
     )
 
 
-def predict(data: DepthData, model: Depth, photo: Path, prompts: Prompts) -> Prediction:
+def predict(data: DepthData, model: Depth, photo: Photo, prompts: Prompts) -> Prediction:
     image = read_photo(photo)
     depth = _estimate(data, model, image)[0]
     nearest, farthest = map(float, depth.aminmax())

@@ -1,65 +1,71 @@
 """Photos with their objects' boxes, masks or keypoints, and with proposals."""
 
-import collections
 import functools
-import os
 import random
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from pyops._extras import require
-from pyops.data.coco import CocoFile, Entry, Record, boxes_of, mask_of, name_of, read_json, reading
-from pyops.data.folders import listed_under
-from pyops.data.images import read_photo
+from pyops.io import rle
+from pyops.io.classes import Category, ClassTable, Id, first_few
+from pyops.io.coco import field_of, read_proposals
+from pyops.io.dataset import Annotation, Dataset, Image
+from pyops.io.folders import Listing
+from pyops.io.images import Photo, Size, read_photo
+from pyops.io.labels import open_objects
+from pyops.io.selection import Selection, classes_to_learn, select
+from pyops.io.summary import Samples
 from pyops.metrics.keypoints import keypoint_sigmas
 from pyops.models.common.crops import View, jitter_colours
 from pyops.models.common.dataset import SELECTIVE_SEARCH, DatasetOptions
 from pyops.models.common.model import Example
+from pyops.models.common.objects import boxes_of, corners
 from pyops.models.common.progress import track
-from pyops.models.common.task import first_few
 from pyops.models.pose import data as pose
 
 _WHOLE_PHOTO = [0.0, 0.0, 1.0, 1.0]
 
 
-@dataclass(frozen=True)
-class Scene:
+class Scene(NamedTuple):
     """A photo and its annotations."""
 
-    photo: Path
-    file: CocoFile
-    entry: Entry
+    photo: Photo
+    size: Size
+    image: Image
+    selection: Selection
 
-    def reading(self) -> AbstractContextManager[None]:
-        return reading(self.file.path, f"an annotation of {self.entry.name}")
+    def label(self, annotation: Annotation) -> int:
+        """The model's, counted from 1."""
+        return self.selection.places[annotation.category_id] + 1
 
-    def category_names(self) -> dict[Any, str]:
-        return {key: name_of(category) for key, category in self.file.categories.items()}
-
-    def objects(self) -> tuple[Tensor, list[Any]]:
+    def objects(self) -> tuple[Tensor, list[Id]]:
         """The boxes and category ids of all annotations but crowds."""
-        objects = [record for record in self.entry.annotations if not record.get("iscrowd")]
-        with self.reading():
-            return boxes_of(objects), [record["category_id"] for record in objects]
+        objects = [own for own in self.image.annotations if not own.iscrowd]
+        return boxes_of(objects), [own.category_id for own in objects]
 
 
-def proposals_on(photo: Path, proposer: str) -> Tensor:
+def scenes_of(selection: Selection) -> Samples[Scene]:
+    images = selection.dataset.images
+    scenes = (Scene(own.require_photo(), own.size, own, selection) for own in images if own.size)
+    return Samples(scenes, selection.summary)
+
+
+def proposals_on(photo: Photo, proposer: str) -> Tensor:
     """[N, 4], best first, by Selective Search or from a file of records."""
-    path = photo if proposer == SELECTIVE_SEARCH else Path(proposer)
+    path = photo.path if proposer == SELECTIVE_SEARCH else Path(proposer)
     modified = path.stat().st_mtime_ns if path.exists() else 0  # Part of the caches' keys.
     if proposer == SELECTIVE_SEARCH:
         return _search(photo, modified)
-    return listed_under(_read_proposals(path, modified), photo, path)
+    return _read_proposals(path, modified)[photo.path]
 
 
 @functools.lru_cache(maxsize=20_000)
-def _search(photo: Path, modified: int) -> Tensor:
+def _search(photo: Photo, modified: int) -> Tensor:
     require("classical", "cv2")
     from pyops.models.detection.proposers import SelectiveSearch
 
@@ -67,20 +73,15 @@ def _search(photo: Path, modified: int) -> Tensor:
 
 
 @functools.lru_cache(maxsize=2)
-def _read_proposals(path: Path, modified: int) -> dict[str, Tensor]:
-    records, by_photo = read_json(path), collections.defaultdict(list)
-    with reading(path, "a record"):
-        for record in sorted(records, key=lambda record: -record.get("score", 0)):
-            parts = Path(os.path.normpath(record["file_name"].replace("\\", "/"))).parts
-            by_photo[Path(*[part for part in parts if part != ".."]).as_posix()].append(record)
-        return {name: boxes_of(listed) for name, listed in by_photo.items()}
+def _read_proposals(path: Path, modified: int) -> Listing[Tensor]:
+    return Listing(((name, corners(boxes)) for name, boxes in read_proposals(path).items()), path)
 
 
 @dataclass(frozen=True)
 class BoxData:
     crop: int
     #: The category id and name of each label, from label 1 on.
-    categories: list[int]
+    categories: list[Id]
     names: list[str]
     #: Each label's median box, as fractions of the photo.
     usual_boxes: list[list[float]]
@@ -96,31 +97,32 @@ class BoxData:
         return cls(0, list(range(1, count + 1)), list(model.names), [_WHOLE_PHOTO] * count)
 
     @staticmethod
-    def scenes(dataset: DatasetOptions) -> Sequence[Scene]:
-        file, photos = dataset.source.coco()
-        return [Scene(photo, file, entry) for photo, entry in photos]
+    def _open(dataset: DatasetOptions) -> Dataset:
+        return open_objects(dataset)
 
-    @classmethod
-    def _categories_to_learn(cls, file: CocoFile, names: Sequence[str]) -> list[Record]:
-        listed = [category for _, category in sorted(file.categories.items())]
-        if unknown := set(names) - set(map(name_of, listed)):
-            raise ValueError(f"{file.path} has no category named {min(unknown)!r}")
-        return [category for category in listed if not names or name_of(category) in names]
+    @staticmethod
+    def _categories_to_learn(opened: Dataset, dataset: DatasetOptions) -> list[Category]:
+        return classes_to_learn(opened, dataset.names())
 
-    def _with_extra_fields(self, dataset: DatasetOptions, file: CocoFile) -> Self:
+    def _select(self, opened: Dataset, dataset: DatasetOptions) -> Selection:
+        fields = [field_of(iou_type) for iou_type in self.iou_types]
+        return select(opened, self.table, fields, names=dataset.names(), crowds=dataset.crowds)
+
+    def _with_extra_fields(self, opened: Dataset, dataset: DatasetOptions) -> Self:
         return self
 
     @classmethod
     def survey(cls, dataset: DatasetOptions, crop: int) -> Self:
-        scenes = cls.scenes(dataset)
-        categories = cls._categories_to_learn(scenes[0].file, dataset.class_names)
-        ids, names = [int(c["id"]) for c in categories], list(map(name_of, categories))
+        opened = cls._open(dataset)
+        categories = cls._categories_to_learn(opened, dataset)
+        ids, names = [own.id for own in categories], [own.label for own in categories]
         data = cls(crop, ids, names, [], proposals=dataset.proposals)
-        data = data._with_extra_fields(dataset, scenes[0].file)
+        data = data._with_extra_fields(opened, dataset)
+        scenes = scenes_of(data._select(opened, dataset))
         found = []
         for scene in track(scenes):
-            view = View.whole(scene.entry.size, crop)
-            targets = data._targets(scene, view)
+            view = View.whole(scene.size, crop)
+            targets, _ = data._objects_in(scene, view)
             found.append((targets["boxes"] / torch.tensor(view.size[::-1] * 2), targets["labels"]))
             if dataset.proposals != SELECTIVE_SEARCH:
                 data.extra_inputs(scene.photo)
@@ -140,65 +142,58 @@ class BoxData:
     def output_names(self) -> list[str]:
         return self.names
 
-    def labels(self, file: CocoFile) -> dict[int, int]:
-        """The model's label for each of the file's category ids, matched by name."""
-        return file.matching(self.categories, self.names)
+    @property
+    def table(self) -> ClassTable:
+        return ClassTable.of(self.categories, self.names)
 
-    def samples(self, dataset: DatasetOptions) -> Sequence[Scene]:
-        scenes = self.scenes(dataset)
-        if not self.labels(scenes[0].file):
-            raise ValueError(f"{dataset.labels} has none of {self.describe()}")
-        return scenes
+    def with_ids_of(self, categories: Collection[Category]) -> Self:
+        return replace(self, categories=self.table.ids_in(categories))
 
-    def ground_truth(self, file: CocoFile) -> CocoFile:
-        """The part of the file that the model is scored against."""
-        return file.only(self.labels(file))
+    def samples(self, dataset: DatasetOptions) -> Samples[Scene]:
+        return scenes_of(self._select(self._open(dataset), dataset))
 
-    def extra_inputs(self, photo: Path) -> list[Tensor]:
+    def extra_inputs(self, photo: Photo) -> list[Tensor]:
         """What the model's `predict` takes after the photo."""
         return [proposals_on(photo, self.proposals)] if self.proposals else []
 
-    def _targets(self, scene: Scene, view: View) -> Example:
-        labels = self.labels(scene.file)
-        with scene.reading():
-            known = [a for a in scene.entry.annotations if a["category_id"] in labels]
-            boxes, is_visible = view.boxes(boxes_of(known))
-            is_crowd = torch.tensor([bool(a.get("iscrowd")) for a in known], dtype=torch.bool)
-            is_kept = is_visible & ~is_crowd
-            kept = [a for a, keep in zip(known, is_kept.tolist(), strict=True) if keep]
-            return {
-                "boxes": boxes[is_kept],
-                "labels": torch.tensor([labels[a["category_id"]] for a in kept]).long(),
-                "crowds": boxes[is_crowd],
-                **self._extra_targets(scene, kept, view),
-            }
+    def _objects_in(self, scene: Scene, view: View) -> tuple[Example, list[Annotation]]:
+        """The targets that every detector has, and the objects that they are of."""
+        known = [own for own in scene.image.annotations if scene.label(own) <= len(self.names)]
+        boxes, is_visible = view.boxes(boxes_of(known))
+        is_crowd = torch.tensor([own.iscrowd for own in known], dtype=torch.bool)
+        is_kept = is_visible & ~is_crowd
+        kept = [own for own, keep in zip(known, is_kept.tolist(), strict=True) if keep]
+        labels = torch.tensor([scene.label(own) for own in kept]).long()
+        return {"boxes": boxes[is_kept], "labels": labels, "crowds": boxes[is_crowd]}, kept
 
-    def _extra_targets(self, scene: Scene, objects: list[Record], view: View) -> Example:
+    def _extra_targets(self, scene: Scene, objects: list[Annotation], view: View) -> Example:
         return {}
 
     def example(self, sample: Scene, rng: random.Random) -> Example:
-        size = sample.entry.size
+        size = sample.size
         view = View.random(size, self.crop, rng) if self.augment else View.whole(size, self.crop)
         photo = view.photo(read_photo(sample.photo))
         example = {"photo": jitter_colours(photo, rng) if self.augment else photo}
         if self.proposals:
             boxes, is_visible = view.boxes(proposals_on(sample.photo, self.proposals))
             example["proposals"] = boxes[is_visible]
-        return example | self._targets(sample, view)
+        targets, objects = self._objects_in(sample, view)
+        return example | targets | self._extra_targets(sample, objects, view)
 
 
 class AllBoxesData(BoxData):
     """For the models that are scored on every box, whatever its category."""
 
-    def samples(self, dataset: DatasetOptions) -> Sequence[Scene]:
-        return self.scenes(dataset)
+    def _select(self, opened: Dataset, dataset: DatasetOptions) -> Selection:
+        table = ClassTable(list(opened.categories.values()))
+        return select(opened, table, ["bbox"], names=dataset.names(), crowds=dataset.crowds)
 
 
 class MaskData(BoxData):
-    iou_types = "bbox", "segm"
+    iou_types: ClassVar[tuple[str, ...]] = "bbox", "segm"
 
-    def _extra_targets(self, scene: Scene, objects: list[Record], view: View) -> Example:
-        masks = [view.map(mask_of(record, scene.entry.size), False) for record in objects]
+    def _extra_targets(self, scene: Scene, objects: list[Annotation], view: View) -> Example:
+        masks = [view.map(rle.decode(own.segmentation, scene.size), False) for own in objects]
         return {"masks": torch.stack(masks) if masks else torch.zeros(0, *view.size).bool()}
 
 
@@ -218,12 +213,25 @@ class KeypointData(BoxData):
         sigmas, centres = keypoint_sigmas({"keypoints": names}), [[0.5, 0.5]] * len(names)
         return replace(data, keypoints=names, sigmas=sigmas, mean_pose=centres)
 
-    @classmethod
-    def _categories_to_learn(cls, file: CocoFile, names: Sequence[str]) -> list[Record]:
-        return [pose.category_with_keypoints(file)]
+    @staticmethod
+    def _open(dataset: DatasetOptions) -> Dataset:
+        return open_objects(dataset, keypoints=True)
 
-    def _with_extra_fields(self, dataset: DatasetOptions, file: CocoFile) -> Self:
-        poses = pose.PoseData.survey(dataset, self.crop)
+    @staticmethod
+    def _categories_to_learn(opened: Dataset, dataset: DatasetOptions) -> list[Category]:
+        return [pose.category_with_keypoints(opened, dataset)]
+
+    def _select(self, opened: Dataset, dataset: DatasetOptions) -> Selection:
+        """A category without sigmas gets those of the training labels."""
+        selection = pose.select_poses(opened, self.table, self.keypoints)
+        categories = {
+            key: replace(own, sigmas=own.sigmas or self.sigmas)
+            for key, own in selection.dataset.categories.items()
+        }
+        return replace(selection, dataset=replace(selection.dataset, categories=categories))
+
+    def _with_extra_fields(self, opened: Dataset, dataset: DatasetOptions) -> Self:
+        poses = pose.PoseData.of(select(opened, self.table, ["keypoints"]), self.crop)
         shared = {name: getattr(poses, name) for name in ("sigmas", "skeleton", "mean_pose")}
         return replace(self, keypoints=poses.names, **shared)
 
@@ -236,20 +244,8 @@ class KeypointData(BoxData):
     def output_names(self) -> list[str]:
         return self.names + self.keypoints
 
-    def samples(self, dataset: DatasetOptions) -> Sequence[Scene]:
-        scenes = super().samples(dataset)
-        pose.category_with_keypoints(scenes[0].file, self.keypoints)
-        return scenes
-
-    def ground_truth(self, file: CocoFile) -> CocoFile:
-        truth = super().ground_truth(file)
-        categories = {key: {"sigmas": self.sigmas} | c for key, c in truth.categories.items()}
-        return replace(truth, categories=categories)
-
-    def _extra_targets(self, scene: Scene, objects: list[Record], view: View) -> Example:
-        points = torch.zeros(len(objects), len(self.keypoints), 3)
-        for row, annotation in zip(points, objects, strict=True):
-            row[:] = pose.keypoints_of(annotation, len(self.keypoints))
+    def _extra_targets(self, scene: Scene, objects: list[Annotation], view: View) -> Example:
+        points = torch.tensor([own.keypoints for own in objects]).view(-1, len(self.keypoints), 3)
         points[..., :2] = view.points(points[..., :2])
         if view.is_mirrored:
             flipped = pose.flip_indices(self.keypoints)

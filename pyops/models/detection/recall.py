@@ -1,7 +1,6 @@
 """Scoring proposals by their recall."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -9,8 +8,9 @@ from torch import Tensor
 from torchvision.ops import box_iou
 
 import pyops
-from pyops.data.images import read_photo
+from pyops.io.images import Photo, read_photo
 from pyops.models.common import drawing
+from pyops.models.common.dataset import OBJECT_OPTIONS
 from pyops.models.common.model import Model
 from pyops.models.common.progress import track
 from pyops.models.common.task import Prediction, Prompts, Report, Task, rows_of
@@ -32,7 +32,7 @@ def evaluate(data: AllBoxesData, model: Model, scenes: Sequence[Scene]) -> Repor
         objects = scene.objects()[0]
         proposals = model.predict([read_photo(scene.photo)])[0]["boxes"]
         corners = torch.rand(len(proposals), 2, 2, generator=rng).sort(dim=1).values
-        guesses = (corners * torch.tensor(scene.entry.size[::-1])).flatten(1)
+        guesses = (corners * torch.tensor(scene.size[::-1])).flatten(1)
         parts.append(torch.stack([_best_ious(proposals, objects), _best_ious(guesses, objects)]))
         max_proposals = max(max_proposals, len(proposals))
     count = 1 + sum(budget < max_proposals for budget in _BUDGETS[:-1])
@@ -53,11 +53,11 @@ def evaluate(data: AllBoxesData, model: Model, scenes: Sequence[Scene]) -> Repor
     )
 
 
-def predict(data: AllBoxesData, model: Model, photo: Path, prompts: Prompts) -> Prediction:
+def predict(data: AllBoxesData, model: Model, photo: Photo, prompts: Prompts) -> Prediction:
     image = read_photo(photo)
     results = pyops.to_coco(model.predict([image]), [0])
     records = [{"bbox": result["bbox"], "score": result["score"]} for result in results]
     return Prediction(drawing.objects_on(image, records[:_MAX_DRAWN]), records)
 
 
-PROPOSALS = Task(AllBoxesData, evaluate, predict, ("ids",))
+PROPOSALS = Task(AllBoxesData, evaluate, predict, (*OBJECT_OPTIONS, "ids"))

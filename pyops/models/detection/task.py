@@ -1,7 +1,6 @@
 """Scoring a detector by COCO's rules, and its records for a photo."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -9,8 +8,10 @@ from torch import Tensor
 
 import pyops
 from pyops._extras import require
-from pyops.data.images import read_photo
+from pyops.io.classes import Id
+from pyops.io.images import Photo, read_photo
 from pyops.models.common import drawing
+from pyops.models.common.dataset import OBJECT_OPTIONS
 from pyops.models.common.model import Detections, Model
 from pyops.models.common.progress import track
 from pyops.models.common.task import Prediction, Prompts, Record, Report, Task
@@ -20,7 +21,7 @@ from pyops.models.pose.data import to_pixels
 _PREFIXES = {"bbox": "box", "segm": "mask", "keypoints": "keypoint"}
 
 
-def detect(data: BoxData, model: Model, photo: Path, image: Tensor) -> Detections:
+def detect(data: BoxData, model: Model, photo: Photo, image: Tensor) -> Detections:
     inputs = [image, *data.extra_inputs(photo)]
     return model.predict(*[[tensor.to(model.device)] for tensor in inputs])[0]
 
@@ -30,7 +31,7 @@ def _baseline(data: BoxData, size: tuple[int, int]) -> Detections:
     boxes = torch.tensor(data.usual_boxes).float() * torch.tensor(size[::-1]).repeat(2)
     count = len(boxes)
     guess: Detections = {"boxes": boxes, "labels": torch.arange(count) + 1}
-    if isinstance(data, MaskData):
+    if "segm" in data.iou_types:
         filled = torch.ones(count, 8, 8)
         guess["masks"] = pyops.paste_masks_rle(filled, boxes, size, convention="detectron2")
     if isinstance(data, KeypointData):
@@ -40,14 +41,14 @@ def _baseline(data: BoxData, size: tuple[int, int]) -> Detections:
 
 def collect_results(data: BoxData, model: Model, scenes: Sequence[Scene]) -> list[list[Record]]:
     """The model's COCO results and the baseline's, under the scenes' category ids."""
-    ids = {label: category for category, label in data.labels(scenes[0].file).items()}
+    ids = {place + 1: key for key, place in scenes[0].selection.places.items()}
     results, guesses = list[Record](), list[Record]()
     for scene in track(scenes):
         found = detect(data, model, scene.photo, read_photo(scene.photo))
-        for records, outputs in (results, found), (guesses, _baseline(data, scene.entry.size)):
+        for records, outputs in (results, found), (guesses, _baseline(data, scene.size)):
             records += [
                 record | {"category_id": ids[record["category_id"]]}
-                for record in pyops.to_coco([outputs], [scene.entry.id])
+                for record in pyops.to_coco([outputs], [scene.image.id])
                 if record["category_id"] in ids
             ]
     return [results, guesses]
@@ -59,10 +60,10 @@ def _score(
     require("models", "hotcoco")
     from pyops.metrics._coco import Comparison
 
-    truth, image_ids = data.ground_truth(scenes[0].file), {scene.entry.id for scene in scenes}
-    scores, rows = dict[str, float](), dict[int, Record]()
+    truth = scenes[0].selection.dataset
+    scores, rows = dict[str, float](), dict[Id, Record]()
     for iou_type in data.iou_types:
-        comparison = Comparison(truth, records, iou_type, image_ids=image_ids)
+        comparison = Comparison(truth, records, iou_type)
         summary, prefix = comparison.summary(), _PREFIXES[iou_type]
         scores |= {f"{prefix}_ap": summary.stats[0], f"{prefix}_ap50": summary.stats[1]}
         scores |= comparison.areas()
@@ -86,7 +87,7 @@ def evaluate(data: BoxData, model: Model, scenes: Sequence[Scene]) -> Report:
     return report(data, scenes, *collect_results(data, model, scenes))
 
 
-def to_records(found: Detections, categories: list[int], names: list[str]) -> list[Record]:
+def to_records(found: Detections, categories: Sequence[Id], names: list[str]) -> list[Record]:
     """COCO results with each category's name. A label without a name is left out."""
     records = []
     for record in pyops.to_coco([found], [0]):
@@ -96,7 +97,7 @@ def to_records(found: Detections, categories: list[int], names: list[str]) -> li
     return records
 
 
-def predict(data: BoxData, model: Model, photo: Path, prompts: Prompts) -> Prediction:
+def predict(data: BoxData, model: Model, photo: Photo, prompts: Prompts) -> Prediction:
     image = read_photo(photo)
     records = to_records(detect(data, model, photo, image), data.categories, data.names)
     records = [record for record in records if record["score"] >= prompts.min_score]
@@ -104,6 +105,8 @@ def predict(data: BoxData, model: Model, photo: Path, prompts: Prompts) -> Predi
     return Prediction(drawing.objects_on(image, records, skeleton), records)
 
 
-BOXES = Task(BoxData, evaluate, predict, ("class_names", "augment", "min_score", "ids"))
+BOXES = Task(BoxData, evaluate, predict, (*OBJECT_OPTIONS, "augment", "min_score", "ids"))
 MASKS = Task(MaskData, evaluate, predict, BOXES.options, "mask_ap")
-POSES = Task(KeypointData, evaluate, predict, ("augment", "min_score", "ids"), "keypoint_ap")
+POSES = Task(
+    KeypointData, evaluate, predict, ("class_names", "augment", "min_score", "ids"), "keypoint_ap"
+)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torchvision import models
 
 import pyops
-from pyops._files import read_state_dict
+from pyops.io.weights import read_state_dict
 from pyops.models.common.model import (
     BACKBONE,
     Detections,

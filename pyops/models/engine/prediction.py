@@ -13,14 +13,13 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from pyops import _files
-from pyops.data import folders
-from pyops.data.coco import CocoFile, read_json, reading
-from pyops.data.images import list_images
-from pyops.data.source import require_size
+from pyops.io import coco, folders, writing
+from pyops.io.dataset import Dataset
+from pyops.io.images import Photo
+from pyops.io.source import oriented, require_choice
+from pyops.models.common.objects import boxes_of
 from pyops.models.common.progress import track
-from pyops.models.common.task import Prediction, Prompts, Record
-from pyops.models.detection.data import Scene
+from pyops.models.common.task import DataWithIds, Prediction, Prompts, Record
 from pyops.models.engine.opening import open_model
 
 
@@ -58,21 +57,19 @@ def _prompts(options: dict[str, Any]) -> Prompts:
 
 def _find_photos(paths: list[Path], depths: Path | str | None) -> dict[Path, Path]:
     """Each photo, and its path below the folder that holds them all."""
-    photos = [file for path in paths for file in (list_images(path) if path.is_dir() else [path])]
+    photos = folders.find_photos(paths)
     if depths:  # Depth maps often lie beside their photos.
-        maps = {path.resolve() for path in folders.by_name(Path(depths)).values()}
+        maps = {path.resolve() for _, path in folders.list_images_at(Path(depths))}
         if not (photos := [photo for photo in photos if photo.resolve() not in maps]):
             raise ValueError(f"there are only depth maps in {paths[0]}")
     root = os.path.commonpath([Path(os.path.abspath(photo)).parent for photo in photos])
     return {photo: Path(os.path.relpath(photo, root)) for photo in photos}
 
 
-def _read_listing(boxes: Path | str | None, ids: Path | str | None) -> CocoFile | None:
-    if not ids:
-        return CocoFile.read(Path(boxes)) if boxes else None
-    with reading(ids, "the file"):
-        images = read_json(Path(ids))["images"]
-    return CocoFile.of({"images": images, "annotations": [], "categories": []}, Path(ids))
+def _read_listing(boxes: Path | str | None, ids: Path | str | None) -> Dataset | None:
+    if boxes:
+        return coco.read_coco(Path(boxes), ["bbox"])
+    return coco.read_listing(Path(ids)) if ids else None
 
 
 def _save_images(prediction: Prediction, folder: Path, name: Path) -> Record:
@@ -101,22 +98,28 @@ def predict(
     name, network, task, data = open_model(model, model_options, device, options, prompts)
     paths = list(map(Path, [photos] if isinstance(photos, Path | str) else photos))
     names, listing = _find_photos(paths, options.get("depths")), _read_listing(boxes, ids)
-    entries = {entry.name: entry for entry in listing.entries} if listing else {}
-    folder = next(_files.numbered(Path(output), name))
-    folder.mkdir(parents=True)
+    exif = options.get("exif")
+    require_choice("exif", exif, "apply", "ignore")
+    if listing:
+        images = folders.Listing(((own.file_name, own) for own in listing.images), listing.path)
+        if isinstance(data, DataWithIds):
+            data = data.with_ids_of(listing.categories.values())
+    folder = writing.new_folder(Path(output), name)
 
-    def predict_photo(photo: Path) -> list[Record]:
-        fields, given = dict[str, Any](file_name=str(photo)), prompts
+    def predict_photo(path: Path) -> list[Record]:
+        photo = Photo(path, use_exif=exif != "ignore")
+        fields, given = dict[str, Any](file_name=str(path)), prompts
         if listing:
-            entry = folders.listed_under(entries, photo, listing.path)
-            require_size(photo, entry.size, listing.path)
-            fields["image_id"] = entry.id
+            image = images[path]
+            photo, _ = oriented(path, image.size, listing.path, exif)
+            fields["image_id"] = image.id
             if boxes:
-                corners, categories = Scene(photo, listing, entry).objects()
-                given = dataclasses.replace(prompts, boxes=corners, category_ids=categories)
+                objects = [own for own in image.annotations if not own.iscrowd]
+                keys = [own.category_id for own in objects]
+                given = dataclasses.replace(prompts, boxes=boxes_of(objects), category_ids=keys)
         with torch.inference_mode():
             prediction = task.predict(data, network, photo, given)
-        fields |= _save_images(prediction, folder, names[photo])
+        fields |= _save_images(prediction, folder, names[path])
         return [fields | record for record in prediction.records]
 
     results = Results(folder, [], {})
@@ -130,6 +133,6 @@ def predict(
     finally:  # An interrupted call keeps what it has found.
         exported = task.export(data, results.records, folder) if task.export else {}
         for file_name, content in {"results.json": results.records, **exported}.items():
-            with _files.replacing(folder / file_name) as file:
+            with writing.replacing(folder / file_name) as file:
                 file.write(json.dumps(content).encode())
     return results

@@ -17,6 +17,16 @@ FORMAT = 1
 _NO_WEIGHTS = {"pretrained": False, "weights": None}
 
 
+def _upgraded(source: dict[str, Any], task: Any) -> dict[str, Any]:
+    """A run from before there was `exif` goes on reading its labels as it did."""
+    if "exif" in source:
+        return source
+    earlier: dict[str, Any] = {"exif": "apply", "crowds": "ignore"}
+    if hasattr(task, "values"):  # A segmenter, whose names are settled.
+        earlier["class_names"] = task.names if source.get("class_names") else []
+    return source | earlier
+
+
 @dataclass(frozen=True)
 class Recipe:
     model: str
@@ -54,7 +64,7 @@ class Recipe:
         try:
             fields = {field.name: saved[field.name] for field in dataclasses.fields(cls)}
             fields["task"] = registry.lookup(fields["model"]).task.data(**fields["task"])
-            fields["source"] = DatasetOptions(**fields["source"])
+            fields["source"] = DatasetOptions(**_upgraded(fields["source"], fields["task"]))
             return cls(**fields)
         except (KeyError, TypeError) as error:
             raise ValueError(f"{path} is damaged: {error!r}") from None

@@ -5,7 +5,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from pyops import _files
+from pyops.io import writing
+from pyops.io.weights import load_weights
 from pyops.models.common.model import Model
 from pyops.models.engine.recipe import Recipe
 
@@ -15,12 +16,13 @@ RECIPE, CHECKPOINT = "recipe.json", "last.ckpt"
 def create(parent: Path, recipe: Recipe) -> Path:
     """A new folder, which appears only with its recipe in it, and so can always be resumed."""
     parent.mkdir(parents=True, exist_ok=True)
-    draft = _files.partial_beside(parent / recipe.model)
+    draft = writing.partial_beside(parent / recipe.model)
     draft.mkdir()
-    with _files.replacing(draft / RECIPE) as file:
+    writing.mark_as_output(draft)
+    with writing.replacing(draft / RECIPE) as file:
         file.write(json.dumps(recipe.to_json()).encode())
     while True:
-        run = next(_files.numbered(parent, recipe.model))
+        run = next(writing.numbered(parent, recipe.model))
         try:
             return draft.rename(run)
         except OSError:
@@ -37,7 +39,7 @@ def read_recipe(run: Path) -> Recipe:
 
 
 def read_checkpoint(path: Path) -> tuple[Recipe, dict[str, Any]]:
-    saved = _files.load_weights(path)
+    saved = load_weights(path)
     if not isinstance(saved, dict) or not {"pyops", "state_dict"} <= saved.keys():
         raise ValueError(f"{path} is not a whole checkpoint from `pyops train`")
     return Recipe.from_json(saved["pyops"], path), saved

@@ -16,7 +16,7 @@ from lightning.pytorch.plugins.io import TorchCheckpointIO
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from pyops import _files
+from pyops.io import writing
 from pyops.models.common.model import Example, Fitted, Loss, Model
 from pyops.models.engine import runs
 from pyops.models.engine.examples import Batches, Examples
@@ -56,7 +56,7 @@ class _AtomicIO(TorchCheckpointIO):
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None
     ) -> None:
-        with _files.replacing(Path(path)) as file:
+        with writing.replacing(Path(path)) as file:
             torch.save(checkpoint, file)
 
 
@@ -130,7 +130,7 @@ def run_to_end(run: Path, machine: Machine) -> None:
     done = runs.read_checkpoint(checkpoint)[1]["global_step"] if checkpoint.exists() else 0
     if done >= recipe.steps:
         return
-    for stale in run.glob(f".*{_files.PARTIAL}"):
+    for stale in run.glob(f".*{writing.PARTIAL}"):
         stale.unlink(missing_ok=True)
 
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)

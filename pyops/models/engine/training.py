@@ -87,6 +87,7 @@ def train(
         machine.check(recipe)
         recipe.create_model(fresh=True)  # So that a wrong option leaves no folder behind.
         run = runs.create(Path(output), recipe)
+        log(str(recipe.task.samples(recipe.source).summary))
         log(f"{run}: {recipe.task.describe()}")
     if not prepare_only:
         trainer.run_to_end(run, machine)

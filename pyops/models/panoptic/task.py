@@ -8,9 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyops.data.coco import reading
-from pyops.data.images import read_photo
-from pyops.data.panoptic import as_colours
+from pyops.io.images import Photo, read_photo
+from pyops.io.panoptic import as_colours, read_segment_ids, segments_info
 from pyops.metrics import PanopticQuality
 from pyops.models.common import drawing
 from pyops.models.common.model import Model
@@ -18,7 +17,7 @@ from pyops.models.common.progress import track
 from pyops.models.common.task import Prediction, Prompts, Record, Report, Task, rows_of
 from pyops.models.detection.data import Scene
 from pyops.models.detection.task import detect, to_records
-from pyops.models.panoptic.data import PanopticData, segment_ids
+from pyops.models.panoptic.data import PanopticData
 
 _SCORES = "pq", "sq", "rq", "pq_things", "pq_stuff"
 _SEGMENT_FIELDS = "id", "category_id", "area", "bbox", "iscrowd", "score"
@@ -32,19 +31,17 @@ def _as_segments(ids: Tensor, categories: list[Any]) -> tuple[Tensor, list[Recor
 
 
 def evaluate(data: PanopticData, model: Model, scenes: Sequence[Scene]) -> Report:
-    file = scenes[0].file
-    categories = list(file.categories.values())
-    category_ids = {label: key for key, label in data.segment_labels(file).items()}
+    selection = scenes[0].selection
+    categories = [category.to_coco() for category in selection.dataset.categories.values()]
+    category_ids = {place + 1: key for key, place in selection.places.items()}
     commonest = category_ids.get(len(data.categories) + 1 + data.commonest)
-    with reading(file.path, "a category"):
-        metric = PanopticQuality(categories, sync_on_compute=False)
+    metric = PanopticQuality(categories, sync_on_compute=False)
     baseline_metric = metric.clone()
     for scene in track(scenes):
         found = detect(data, model, scene.photo, read_photo(scene.photo))
         predicted = [category_ids.get(label) for label in found["labels"].tolist()]
-        with scene.reading():
-            truth = segment_ids(scene), scene.entry.annotations
-            metric.update(*_as_segments(found["ids"].cpu(), predicted), *truth)
+        truth = read_segment_ids(scene.image), segments_info(scene.image)
+        metric.update(*_as_segments(found["ids"].cpu(), predicted), *truth)
         baseline_metric.update(*_as_segments(torch.ones_like(truth[0]), [commonest]), *truth)
     scores, baseline = metric.compute(), baseline_metric.compute()
     return Report(
@@ -56,7 +53,7 @@ def evaluate(data: PanopticData, model: Model, scenes: Sequence[Scene]) -> Repor
     )
 
 
-def predict(data: PanopticData, model: Model, photo: Path, prompts: Prompts) -> Prediction:
+def predict(data: PanopticData, model: Model, photo: Photo, prompts: Prompts) -> Prediction:
     image = read_photo(photo)
     found = detect(data, model, photo, image)
     ids = found.pop("ids").cpu()

@@ -2,66 +2,72 @@
 
 import random
 import re
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
-from pyops.data.coco import CocoFile, Record, box_of, reading
-from pyops.data.images import read_photo
+from pyops.io.classes import Category, ClassTable, Id, first_few
+from pyops.io.dataset import Dataset
+from pyops.io.images import Photo, read_photo
+from pyops.io.keypoints import with_keypoint_order
+from pyops.io.labels import open_objects
+from pyops.io.selection import Selection, named_categories, select
+from pyops.io.summary import Samples
 from pyops.metrics.keypoints import keypoint_sigmas
 from pyops.models.common import crops
 from pyops.models.common.dataset import DatasetOptions
 from pyops.models.common.model import Example
+from pyops.models.common.objects import boxes_of
 
 # A person's crop is this many times their box.
 _MARGIN = 1.25
 
 
 class Person(NamedTuple):
-    photo: Path
+    photo: Photo
     box: Tensor
     area: float
     #: [K, 3]: x, y, and a flag that is above 0 if the keypoint is labelled.
     keypoints: Tensor
 
 
-def keypoints_of(annotation: Record, count: int) -> Tensor:
-    """[count, 3]. If the annotation has none, they are all unlabelled."""
-    points = torch.tensor(annotation.get("keypoints") or [0] * 3 * count).float().flatten()
-    if len(points) != 3 * count or not points.isfinite().all():
-        raise ValueError(f"its keypoints must be {3 * count} finite numbers")
-    return points.view(count, 3)
-
-
-def category_with_keypoints(file: CocoFile, expected: list[str] | None = None) -> Record:
-    found = [category for category in file.categories.values() if category.get("keypoints")]
+def category_with_keypoints(opened: Dataset, dataset: DatasetOptions, name: str = "") -> Category:
+    """The only one, or among several the one called `name`."""
+    found = [own for own in named_categories(opened, dataset.names()) if own.keypoints]
+    if len(found) > 1 and name:
+        places = ClassTable.of([""], [name]).match(found)
+        found = [own for own in found if own.id in places] or found
     if len(found) != 1:
-        raise ValueError(f"{file.path} must have one category with keypoints, got {len(found)}")
-    if expected and (names := list(map(str, found[0]["keypoints"]))) != expected:
-        raise ValueError(f"{file.path} has the keypoints {names}, and the model {expected}")
+        names = first_few(own.label for own in found)
+        hint = f": {names}. Choose with --class-names" if found else ""
+        raise ValueError(
+            f"{opened.path} must have one category with keypoints, got {len(found)}{hint}"
+        )
     return found[0]
 
 
-def _read_people(dataset: DatasetOptions, names: list[str] | None) -> tuple[list[Person], Record]:
-    """The people with a labelled keypoint, and their category."""
-    file, photos = dataset.source.coco()
-    category, people = category_with_keypoints(file, names), []
-    for photo, entry in photos:
-        for annotation in entry.annotations:
-            if annotation.get("iscrowd") or not annotation.get("keypoints"):
-                continue
-            with reading(file.path, f"an annotation of {entry.name}"):
-                points = keypoints_of(annotation, len(category["keypoints"]))
-                box = box_of(annotation)
-                area = float(annotation.get("area") or (box[2:] - box[:2]).prod())
-            if (points[:, 2] > 0).any() and area > 0:
-                people.append(Person(photo, box, area, points))
+def select_poses(opened: Dataset, table: ClassTable, names: Sequence[str]) -> Selection:
+    """The objects of the table's class, with their keypoints in the order of `names`."""
+    selection = select(opened, table, ["keypoints"])
+    return replace(selection, dataset=with_keypoint_order(selection.dataset, names))
+
+
+def people_in(selection: Selection) -> Samples[Person]:
+    """Those with a labelled keypoint."""
+    people = []
+    for image in selection.dataset.images:
+        for own in image.annotations:
+            if not own.iscrowd and own.count_keypoints():
+                keypoints = torch.tensor(own.keypoints).view(-1, 3)
+                people.append(
+                    Person(image.require_photo(), boxes_of([own])[0], own.area, keypoints)
+                )
     if not people:
-        raise ValueError(f"{file.path} has no labelled keypoint on these photos")
-    return people, category
+        raise ValueError(f"{selection.dataset.path} has no labelled keypoint on these photos")
+    return Samples(people, selection.summary)
 
 
 def crop_regions(boxes: Tensor) -> Tensor:
@@ -93,29 +99,33 @@ def flip_indices(names: list[str]) -> list[int] | None:
 @dataclass(frozen=True)
 class PoseData:
     crop: int
-    category: int
+    category: Id
     names: list[str]
     sigmas: list[float]
     #: Pairs of keypoints, counted from 0.
     skeleton: list[list[int]]
     #: As fractions of a crop.
     mean_pose: list[list[float]]
+    #: Earlier runs have none.
+    category_name: str = ""
 
     @classmethod
     def survey(cls, dataset: DatasetOptions, crop: int) -> Self:
-        people, category = _read_people(dataset, None)
-        with reading(dataset.labels, "the category"):
-            names = list(map(str, category["keypoints"]))
-            sigmas = keypoint_sigmas(category)
-            bones = [[int(a), int(b)] for a, b in category.get("skeleton", [])]
-        first = 0 if any(0 in bone for bone in bones) else 1  # COCO counts from 1, and some from 0.
-        skeleton = [[a - first, b - first] for a, b in bones if max(a, b) - first < len(names)]
+        opened = open_objects(dataset, keypoints=True)
+        category = category_with_keypoints(opened, dataset)
+        return cls.of(select(opened, ClassTable([category]), ["keypoints"]), crop)
+
+    @classmethod
+    def of(cls, selection: Selection, crop: int) -> Self:
+        (category,), people = selection.dataset.categories.values(), people_in(selection)
+        names, skeleton = list(category.keypoints), list(map(list, category.skeleton))
+        sigmas = keypoint_sigmas(category.to_coco(), len(names))
         poses = torch.stack(
             [_to_fractions(p.keypoints[:, :2], crop_regions(p.box)) for p in people]
         )
         labelled = torch.stack([person.keypoints[:, 2:] > 0 for person in people])
         mean = poses.where(labelled, torch.nan).nanmean(dim=0).nan_to_num(0.5)
-        return cls(crop, int(category["id"]), names, sigmas, skeleton, mean.tolist())
+        return cls(crop, category.id, names, sigmas, skeleton, mean.tolist(), category.label)
 
     def describe(self) -> str:
         mirroring = "with" if flip_indices(self.names) else "without"
@@ -127,8 +137,21 @@ class PoseData:
     def output_names(self) -> list[str]:
         return self.names
 
-    def samples(self, dataset: DatasetOptions) -> list[Person]:
-        return _read_people(dataset, self.names)[0]
+    def samples(self, dataset: DatasetOptions) -> Samples[Person]:
+        opened = open_objects(dataset, keypoints=True)
+        category = category_with_keypoints(opened, dataset, self.category_name)
+        return people_in(select_poses(opened, ClassTable([category]), self.names))
+
+    def with_ids_of(self, categories: Collection[Category]) -> Self:
+        table = ClassTable.of([self.category], [self.category_name or str(self.category)])
+        if len(categories) == 1 and not table.has_names:
+            return replace(self, category=next(iter(categories)).id)
+        if categories and not table.match(categories):
+            listed = first_few(own.label for own in categories)
+            raise ValueError(
+                f"the model is for {table.classes[0].label!r}, and the file has {listed}"
+            )
+        return replace(self, category=table.ids_in(categories)[0])
 
     def example(self, sample: Person, rng: random.Random) -> Example:
         region = crop_regions(sample.box)

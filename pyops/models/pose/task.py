@@ -2,13 +2,12 @@
 
 import itertools
 from collections.abc import Sequence
-from pathlib import Path
 
 import torch
 from torch import Tensor
 from torchvision.ops import box_convert
 
-from pyops.data.images import read_photo
+from pyops.io.images import Photo, read_photo
 from pyops.metrics.keypoints import KeypointAccuracy
 from pyops.models.common import crops, drawing
 from pyops.models.common.model import Model
@@ -52,7 +51,7 @@ def evaluate(data: PoseData, model: Model, samples: Sequence[Person]) -> Report:
     )
 
 
-def predict(data: PoseData, model: Model, photo: Path, prompts: Prompts) -> Prediction:
+def predict(data: PoseData, model: Model, photo: Photo, prompts: Prompts) -> Prediction:
     """Without boxes, the photo is of one person."""
     image = read_photo(photo)
     boxes = crops.whole_box(image) if prompts.boxes is None else prompts.boxes
@@ -70,4 +69,6 @@ def predict(data: PoseData, model: Model, photo: Path, prompts: Prompts) -> Pred
     return Prediction(drawing.objects_on(image, records, data.skeleton), records)
 
 
-POSE = Task(PoseData, evaluate, predict, ("boxes", "box", "ids"), "oks", default_crop=160)
+POSE = Task(
+    PoseData, evaluate, predict, ("class_names", "boxes", "box", "ids"), "oks", default_crop=160
+)

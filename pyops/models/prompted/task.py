@@ -2,16 +2,16 @@
 
 import collections
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
 from torchvision.ops import box_convert
 
 import pyops
-from pyops.data.images import read_photo, read_values
-from pyops.data.source import require_size
+from pyops.io.images import Photo, read_photo, read_values
+from pyops.io.source import require_map_fits
 from pyops.models.common import crops, drawing
+from pyops.models.common.dataset import OBJECT_OPTIONS
 from pyops.models.common.progress import track
 from pyops.models.common.task import Prediction, Prompts, Report, Task, rows_of
 from pyops.models.detection import task as detection
@@ -20,7 +20,7 @@ from pyops.models.prompted.clip import CLIP
 from pyops.models.prompted.sam import SAM
 
 
-def predict_masks(data: MaskData, model: SAM, photo: Path, prompts: Prompts) -> Prediction:
+def predict_masks(data: MaskData, model: SAM, photo: Photo, prompts: Prompts) -> Prediction:
     """Without prompts, SAM segments each object that its detector finds."""
     if prompts.boxes is None and prompts.points is None and prompts.mask is None:
         model.min_score = max(model.min_score, prompts.min_score)  # Saves making unwanted masks.
@@ -29,8 +29,8 @@ def predict_masks(data: MaskData, model: SAM, photo: Path, prompts: Prompts) -> 
     if prompts.points is not None:
         given |= {"points": prompts.points[None, :, :2], "positive": prompts.points[None, :, 2]}
     if prompts.mask is not None:
-        earlier = read_values(prompts.mask) > 0
-        require_size(photo, (earlier.shape[0], earlier.shape[1]), prompts.mask)
+        require_map_fits(photo, prompts.mask)
+        earlier = read_values(prompts.mask, use_exif=photo.use_exif) > 0
         given["masks"] = earlier[None]
     masks, scores, _ = model.segment(model.embed(image.to(model.device)), **given)
     records = rows_of(
@@ -43,7 +43,7 @@ def predict_masks(data: MaskData, model: SAM, photo: Path, prompts: Prompts) -> 
 
 
 def evaluate_labels(data: AllBoxesData, model: CLIP, scenes: Sequence[Scene]) -> Report:
-    names = scenes[0].category_names()
+    names = {key: own.label for key, own in scenes[0].selection.dataset.categories.items()}
     indices = {category: index for index, category in enumerate(names)}
     texts, predicted, targets = model.embed_texts(list(names.values())), [], []
     for scene in track(scenes):
@@ -52,7 +52,7 @@ def evaluate_labels(data: AllBoxesData, model: CLIP, scenes: Sequence[Scene]) ->
         predicted += model.predict([image], texts, [boxes])[0].argmax(dim=1).tolist()
         targets += [indices[category] for category in categories]
     if not targets:
-        raise ValueError(f"{scenes[0].file.path} has no box on these photos")
+        raise ValueError(f"{scenes[0].selection.dataset.path} has no box on these photos")
     matrix = pyops.confusion_matrix(torch.tensor(predicted), torch.tensor(targets), len(names))
     counts, totals = collections.Counter(targets), matrix.sum(dim=1)
     accuracy = matrix.diagonal() / totals
@@ -71,7 +71,7 @@ def _check_texts(prompts: Prompts) -> None:
         raise ValueError("give --text for each of at least two labels, which must differ")
 
 
-def predict_labels(data: AllBoxesData, model: CLIP, photo: Path, prompts: Prompts) -> Prediction:
+def predict_labels(data: AllBoxesData, model: CLIP, photo: Photo, prompts: Prompts) -> Prediction:
     image, boxes, texts = read_photo(photo), prompts.boxes, prompts.texts
     scores = model.predict([image.to(model.device)], texts, None if boxes is None else [boxes])[0]
     boxes = crops.whole_box(image) if boxes is None else boxes
@@ -84,8 +84,17 @@ def predict_labels(data: AllBoxesData, model: CLIP, photo: Path, prompts: Prompt
     return Prediction(drawing.objects_on(image, records), records)
 
 
-_SAM_OPTIONS = "min_score", "ids", "boxes", "box", "point", "negative_point", "mask"
-_CLIP_OPTIONS = "text", "boxes", "box", "ids"
+_SAM_OPTIONS = (
+    *OBJECT_OPTIONS,
+    "min_score",
+    "ids",
+    "boxes",
+    "box",
+    "point",
+    "negative_point",
+    "mask",
+)
+_CLIP_OPTIONS = *OBJECT_OPTIONS, "text", "boxes", "box", "ids"
 PROMPTED_MASKS = Task(MaskData, detection.evaluate, predict_masks, _SAM_OPTIONS)
 ZERO_SHOT_LABELS = Task(
     AllBoxesData, evaluate_labels, predict_labels, _CLIP_OPTIONS, check_prompts=_check_texts

@@ -1,83 +1,95 @@
-"""Label maps and COCO outlines as a segmenter's classes."""
+"""Label maps and outlines as a segmenter's classes."""
 
-import collections
 import random
-from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any, Self
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
-from pyops.data import classes
-from pyops.data.images import read_photo
-from pyops.data.labels import Labelled, labelled_photos
+from pyops.io.classes import ClassTable, Id, first_few
+from pyops.io.dataset import Image
+from pyops.io.images import Photo, read_photo
+from pyops.io.labels import open_labels
+from pyops.io.maps import LabelMaps, MapClasses, read_label_maps
+from pyops.io.outlines import Outlines, read_outlines
+from pyops.io.summary import Samples
 from pyops.models.common import crops
 from pyops.models.common.dataset import DatasetOptions
 from pyops.models.common.model import IGNORED, Example
 from pyops.models.common.progress import track
-from pyops.models.common.task import first_few
 
 # A photo is scaled down to the training photos' longest side, and to at most this many crops.
 _MAX_CROPS = 4
 _LAYOUT_SIDE = 24
 
 
-@dataclass(frozen=True)
-class Sample:
-    photo: Path
-    stored: Labelled
-    data: "SegmentationData"
+class Sample(NamedTuple):
+    photo: Photo
+    image: Image
+    labels: LabelMaps | Outlines
 
     def read(self) -> tuple[Tensor, Tensor | None]:
         """Each pixel's class or IGNORED, and its instance if the labels have instances."""
-        labels, instances = self.stored.read()
-        values = torch.tensor(self.data.values)
-        indices = torch.bucketize(labels.contiguous(), values).clamp(max=len(values) - 1)
-        counted = ~torch.isin(labels, torch.tensor(self.data.ignored, dtype=torch.int64))
-        if (unknown := labels[counted & (values[indices] != labels)]).numel():
-            raise ValueError(
-                f"{self.stored.labels} has the label {int(unknown[0])}, and the model was trained "
-                f"on {self.data.values[:40]}, ignoring {self.data.ignored}"
-            )
-        return indices.where(counted, IGNORED), instances
+        return self.labels.read(self.image)
+
+
+def open_samples(dataset: DatasetOptions, classes: MapClasses | None) -> Samples[Sample]:
+    """With a model's `classes`, or else with those that the labels have."""
+    opened = open_labels(dataset)
+    read = read_label_maps if opened.format == "label maps" else read_outlines
+    labels = read(opened, dataset, classes)
+    samples = (Sample(image.require_photo(), image, labels) for image in labels.images)
+    return Samples(samples, labels.summary)
+
+
+def _colours(table: ClassTable) -> list[list[int] | None]:
+    return [list(own.colour) if own.colour else None for own in table.classes]
 
 
 @dataclass(frozen=True)
 class SegmentationData:
     crop: int
-    #: For each class: its label in the files, in rising order, its name and its number of pixels.
-    values: list[int]
+    #: For each class: its label in the training files, its name and its number of pixels.
+    values: list[Id]
     names: list[str]
     pixels: list[int]
-    ignored: list[int]
+    #: The labels that were left out.
+    ignored: list[Id]
     longest_side: int
     #: The commonest class at each place in a photo.
     layout: list[list[int]]
+    #: Of each class, in maps that have colours. Earlier runs have none of these three lists.
+    colours: list[list[int] | None] = field(default_factory=list)
+    ignored_names: list[str] = field(default_factory=list)
+    ignored_colours: list[list[int] | None] = field(default_factory=list)
 
     @classmethod
     def survey(cls, dataset: DatasetOptions, crop: int) -> Self:
-        stored, coco_names = labelled_photos(dataset.source)
-        if coco_names and dataset.class_names:
-            raise ValueError(f"{dataset.labels} names its classes, so leave out --class-names")
-        values_by_file: dict[Path, set[int]] = {}
-        pixels, thumbnails, longest = collections.Counter[int](), [], 0
-        for item in track(stored):
-            labels = item.read()[0]
-            present, counts = [part.tolist() for part in labels.unique(return_counts=True)]
-            values_by_file[item.labels] = set(coco_names or present)
-            pixels.update(dict(zip(present, counts, strict=True)))
-            thumbnails.append(crops.cut_map(labels, crops.whole_box(labels)[0], _LAYOUT_SIDE, 0))
-            longest = max(longest, *labels.shape)
-        if not coco_names:
-            classes.require_one_palette(values_by_file)
-        ignored = (dataset.ignore_label or []) if coco_names else dataset.ignore_label
-        values, names, ignored = classes.choose(values_by_file, ignored, dataset.class_names)
-        names = [coco_names[value] for value in values] if coco_names else names
-        stacked = torch.stack(thumbnails)
-        layout = torch.stack([(stacked == value).sum(dim=0) for value in values]).argmax(dim=0)
-        longest, counts = min(longest, _MAX_CROPS * crop), [pixels[value] for value in values]
-        return cls(crop, values, names, counts, ignored, longest, layout.tolist())
+        samples = open_samples(dataset, None)
+        table, ignored = samples[0].labels.classes.table, samples[0].labels.classes.ignored
+        count, longest = len(table.classes), 0
+        # The first row of each is for IGNORED.
+        pixels = torch.zeros(1 + count, dtype=torch.int64)
+        votes = torch.zeros(1 + count, _LAYOUT_SIDE, _LAYOUT_SIDE, dtype=torch.int64)
+        for sample in track(samples):
+            rows = sample.read()[0] - IGNORED
+            pixels += rows.flatten().bincount(minlength=1 + count)
+            thumbnail = crops.cut_map(rows, crops.whole_box(rows)[0], _LAYOUT_SIDE, 0)[None]
+            votes.scatter_add_(0, thumbnail, torch.ones_like(thumbnail))
+            longest = max(longest, *rows.shape)
+        return cls(
+            crop,
+            [own.id for own in table.classes],
+            [own.label for own in table.classes],
+            pixels[1:].tolist(),
+            [own.id for own in ignored],
+            min(longest, _MAX_CROPS * crop),
+            votes[1:].argmax(dim=0).tolist(),
+            _colours(table),
+            [own.label for own in ignored],
+            _colours(ClassTable(ignored)),
+        )
 
     def describe(self) -> str:
         names = first_few(self.names)
@@ -89,9 +101,11 @@ class SegmentationData:
     def output_names(self) -> list[str]:
         return self.names
 
-    def samples(self, dataset: DatasetOptions) -> list[Sample]:
-        data = replace(self, ignored=sorted({*self.ignored, *(dataset.ignore_label or ())}))
-        return [Sample(item.photo, item, data) for item in labelled_photos(dataset.source)[0]]
+    def samples(self, dataset: DatasetOptions) -> Samples[Sample]:
+        names = self.ignored_names or list(map(str, self.ignored))
+        ignored = ClassTable.of(self.ignored, names, self.ignored_colours).classes
+        table = ClassTable.of(self.values, self.names, self.colours)
+        return open_samples(dataset, MapClasses(table, ignored))
 
     def scale(self, photo: Tensor) -> float:
         return min(self.longest_side / max(photo.shape[1:]), 1)

@@ -1,15 +1,15 @@
 """Scoring a segmenter, and its label map for a photo."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
 import pyops
-from pyops.data.images import read_photo
+from pyops.io.images import Photo, read_photo
 from pyops.metrics import MeanIoU
 from pyops.models.common import crops, drawing
+from pyops.models.common.dataset import MAP_OPTIONS
 from pyops.models.common.model import IGNORED, STRIDE, Segmenter
 from pyops.models.common.progress import track
 from pyops.models.common.task import Prediction, Prompts, Report, Task, rows_of
@@ -56,12 +56,13 @@ def evaluate(data: SegmentationData, model: Segmenter, samples: Sequence[Sample]
     )
 
 
-def predict(data: SegmentationData, model: Segmenter, photo: Path, prompts: Prompts) -> Prediction:
+def predict(data: SegmentationData, model: Segmenter, photo: Photo, prompts: Prompts) -> Prediction:
     image = read_photo(photo)
     classes = pyops.upsample_argmax(_logits(data, model, image), image.shape[1:])[0].cpu()
-    # A PNG cannot hold the label -1 of COCO's background, so such classes are saved by number.
-    fits_png = min(data.values) >= 0 and max(data.values) < 2**16
-    values = data.values if fits_png else range(len(data.values))
+    # A PNG cannot hold a colour or the -1 of outlines' background, so those classes are numbered.
+    values = [value for value in data.values if isinstance(value, int) and 0 <= value < 2**16]
+    if len(values) < len(data.values):
+        values = list(range(len(data.values)))
     return label_map_prediction(image, classes, data.names, values)
 
 
@@ -79,7 +80,7 @@ def label_map_prediction(
     return Prediction(overlay, [row for row in rows if row["pixels"]], {"{}.labels.png": label_map})
 
 
-_OPTIONS = "class_names", "ignore_label", "confusion_matrix"
+_OPTIONS = *MAP_OPTIONS, "confusion_matrix"
 SEGMENTATION = Task(
     SegmentationData,
     evaluate,

@@ -9,7 +9,7 @@ import torch
 from PIL import Image, ImageDraw
 
 from pyops import models
-from pyops.data.images import read_photo
+from pyops.io.images import read_photo
 from tests.models.generated import (
     TINY,
     changed,

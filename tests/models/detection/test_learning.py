@@ -7,7 +7,7 @@ import torch
 
 import pyops
 from pyops import models
-from pyops.data.images import read_photo
+from pyops.io.images import read_photo
 from tests.helpers import assert_same
 from tests.models.generated import (
     COUNT,

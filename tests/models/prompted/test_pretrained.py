@@ -9,8 +9,8 @@ import torch
 from PIL import Image
 
 from pyops import models
-from pyops.data.coco import mask_of
-from pyops.data.images import read_photo
+from pyops.io import rle
+from pyops.io.images import read_photo
 from tests.models.generated import failing, outlines, predicted, scores
 from tests.network import require_hub
 
@@ -135,7 +135,9 @@ def test_sams_commands(sam, detr, tmp_path):
     _, (first,) = predicted(
         "sam", tmp_path / "b", photo, *options, "--point=9,9", "--negative-point=50,50"
     )
-    assert (np.asarray(Image.open(first["map"])) > 0).tolist() == mask_of(first, (96, 96)).tolist()
+    assert (np.asarray(Image.open(first["map"])) > 0).tolist() == rle.decode(
+        first["segmentation"], (96, 96)
+    ).tolist()
     _, records = predicted(
         "sam", tmp_path / "c", photo, *options, "--mask", first["map"], "--boxes", data[3]
     )
@@ -154,10 +156,8 @@ def test_detr_and_sam_2_segment_a_real_photo(data):
         "annotations"
     ]
     (toilet,) = [own for own in objects if own["image_id"] == 6818]
-    ours = mask_of(
-        {"segmentation": found["masks"][found["labels"].tolist().index(70)]}, photo.shape[1:]
-    )
-    true = mask_of(toilet, photo.shape[1:])
+    ours = rle.decode(found["masks"][found["labels"].tolist().index(70)], photo.shape[1:])
+    true = rle.decode(toilet["segmentation"], photo.shape[1:])
     assert (ours & true).sum() / (ours | true).sum() > 0.6
     assert model.names[69] == "toilet"
     assert_equals_processor(model, transformers.Sam2Processor(model.processor), photo, PROMPTS[1])

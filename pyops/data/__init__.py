@@ -1,1 +1,0 @@
-"""Reading data sets as people have them."""
