@@ -36,6 +36,14 @@ def _table(rows: list[dict[str, Any]]) -> Table:
     return table
 
 
+def _print_coverage(with_results: int, images: int) -> None:
+    print_line(f"\n{with_results} of {images} images have results.")
+    if with_results < images:
+        print_line(
+            "The objects on the others count as missed. --items scores a part of the images."
+        )
+
+
 def _print(facts: dict[str, Any]) -> None:
     if facts["classes"]:
         console().print(_table(facts["classes"]), "")
@@ -49,8 +57,10 @@ def _print(facts: dict[str, Any]) -> None:
         return
     rows = [{"name": name, "score": score} for name, score in facts["scores"].items()]
     console().print(_table(rows))
+    if "images" in facts:
+        _print_coverage(facts["images_with_results"], facts["images"])
     if ignored := facts.get("ignored_results"):
-        console().print(f"\n{ignored} results have a category that the ground truth lacks.")
+        console().print(f"{ignored} results have a category that the ground truth lacks.")
 
 
 @with_dataset_options
@@ -65,6 +75,9 @@ def evaluate(
     ] = None,
     confusion_matrix: Annotated[
         Path | None, typer.Option(help="Draw a segmenter's confusion matrix in this new PNG file.")
+    ] = None,
+    examples: Annotated[
+        Path | None, typer.Option(help="Draw some photos with their labels in this new PNG file.")
     ] = None,
     device: _options.Device = None,
     gt: Annotated[

@@ -15,10 +15,11 @@ def predict(
     photos: Annotated[list[Path], typer.Argument(help="Photos, or folders of them.")],
     model_options: _options.Settings = None,
     min_score: Annotated[
-        float, typer.Option(min=0, max=1, help="A detector's lower scores are left out.")
+        float,
+        typer.Option(min=0, max=1, help="Lower scores are not drawn, nor saved without --ids."),
     ] = 0.5,
     ids: Annotated[
-        Path | None, typer.Option(help="A COCO file, whose image_id each record then has.")
+        Path | None, typer.Option(help="A COCO file. The results get its ids, ready for scoring.")
     ] = None,
     exif: _options.Exif = None,
     proposals: _options.Proposals = None,

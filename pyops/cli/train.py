@@ -1,5 +1,3 @@
-import os
-import sys
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -10,14 +8,30 @@ from pyops.cli import _options
 from pyops.cli._console import print_line, user_errors
 from pyops.cli._dataset import with_dataset_options
 
-_MACHINE = "device", "devices", "nodes", "workers", "save_every"
-
 
 @with_dataset_options
 def train(
     context: typer.Context,
     dataset: dict[str, Any],
     model: Annotated[str | None, typer.Argument(help=", ".join(models.available()))] = None,
+    val_images: Annotated[
+        Path | None, typer.Option(help="Photos to validate on. The best checkpoint is then kept.")
+    ] = None,
+    val_labels: Annotated[Path | None, typer.Option(help="Their labels.")] = None,
+    val_items: Annotated[
+        str | None,
+        typer.Option(help="The photos to validate on, as START:STOP. Alone, it is of --images."),
+    ] = None,
+    val_proposals: Annotated[
+        str | None, typer.Option(help="For fast_rcnn: as --proposals.")
+    ] = None,
+    validate_every: Annotated[
+        int | None,
+        typer.Option(min=1, help="Steps between validations. By default, a tenth of all."),
+    ] = None,
+    init: Annotated[
+        Path | None, typer.Option(help="An earlier run or checkpoint, whose weights to start from.")
+    ] = None,
     augment: Annotated[
         bool, typer.Option(help="Vary a detector's examples in scale, colour and mirroring.")
     ] = True,
@@ -47,15 +61,4 @@ def train(
 ) -> None:
     """Train a reference model on your own photos and labels."""
     with user_errors():
-        options = _options.given(context) | dataset
-        options["prepare_only"] = True
-        run = models.train(**options, log=print_line)
-        if prepare_only:
-            return
-        machine = {key: options[key] for key in _MACHINE if key in options}
-        if devices > 1:  # Lightning starts the other processes with this command line.
-            flags = [f"--{key.replace('_', '-')}={value}" for key, value in machine.items()]
-            sys.argv[1:] = ["train", f"--resume={run}", *flags]
-        models.train(resume=run, **machine)
-    if int(os.environ.get("LOCAL_RANK", 0)) == 0:
-        print_line(f"Saved {run / 'last.ckpt'}")
+        models.train(**_options.given(context) | dataset, log=print_line)

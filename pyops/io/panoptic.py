@@ -12,6 +12,7 @@ from pyops.io import checks, coco
 from pyops.io.classes import ClassTable, Id, with_aliases
 from pyops.io.dataset import Annotation, Dataset, Image
 from pyops.io.images import read_map
+from pyops.io.source import chosen_items
 from pyops.io.summary import LeftOut
 from pyops.io.text import collector_paused, read_json, validated
 
@@ -86,8 +87,6 @@ def parse_panoptic(content: Any, path: Path, truth: Dataset | None = None) -> Da
         images[image.id] = dataclasses.replace(image, annotations=segments, label_file=label_file)
     ordered = [images[image.id] for image in listed if image.id in images] or list(images.values())
     unlabelled = [image for image in listed if image.id not in images]
-    if truth and unlabelled:
-        raise ValueError(f"{path} has nothing for the image {unlabelled[0].id!r}")
     left_out = [LeftOut("", len(unlabelled), "images", "no annotation")] if unlabelled else []
     return Dataset(path, "COCO panoptic", ordered, categories, left_out=left_out)
 
@@ -98,10 +97,15 @@ def read_panoptic(path: Path) -> Dataset:
         return checks.checked(parse_panoptic(read_json(path), path), ())
 
 
-def read_results(path: Path, truth: Dataset) -> Dataset:
-    """For the images of `truth` in their order, and with its categories."""
+def read_results(path: Path, truth: Dataset, items: str = ":") -> Dataset:
+    """For the `items` of `truth` in their order, and with its categories."""
     with collector_paused():
         results = parse_panoptic(read_json(path), path, truth)
+    by_id = {image.id: image for image in results.images}
+    wanted = [image.id for image in chosen_items(truth.images, items, truth.path)]
+    if missing := [key for key in wanted if key not in by_id]:
+        raise ValueError(f"{path} has nothing for the image {missing[0]!r}. --items scores a part")
+    results = results.with_images([by_id[key] for key in wanted])
     listed = list(truth.categories.values())
     places = ClassTable(listed).match(results.categories.values())
     for image in results.images:

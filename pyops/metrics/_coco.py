@@ -12,6 +12,7 @@ import numpy as np
 from pyops.io.classes import Id, natural_key
 from pyops.io.coco import check_results, field_of
 from pyops.io.dataset import Annotation, Dataset, Image
+from pyops.io.source import with_items
 from pyops.metrics.keypoints import keypoint_sigmas
 
 _VOLUME_THRESHOLDS = [step / 10 for step in range(1, 10)]
@@ -38,7 +39,7 @@ class Summary:
 class Comparison:
     """Result records and their ground truth, which has been checked for `iou_type`.
 
-    `source` says where the records are from, for messages.
+    `source` says where the records are from, for messages. `items` takes a part of the images.
     """
 
     def __init__(
@@ -48,10 +49,15 @@ class Comparison:
         iou_type: str,
         *,
         source: Path | str = "the results",
+        items: str = ":",
         max_detections: int | None = None,
     ) -> None:
         self.iou_type, self.max_detections = iou_type, max_detections
         results = check_results(records, truth, field_of(iou_type), source)
+        if items != ":":
+            truth = with_items(truth, items)
+            image_ids = {image.id for image in truth.images}
+            results = [result for result in results if result.image_id in image_ids]
         # Images, categories and objects are numbered anew, because files have text for ids.
         self.categories = list(truth.categories.values())
         #: By their numbers, the categories that can be scored, with their sigmas if keypoints are.

@@ -5,6 +5,7 @@ import torch
 from PIL import Image
 from typer.testing import CliRunner
 
+from pyops import __version__
 from pyops._libraries import INSTRUCTION_SET
 from pyops.bench import cases
 from pyops.bench.case import Case, Workload
@@ -23,6 +24,11 @@ def bench(folder, *arguments):
 def test_info():
     assert f"{INSTRUCTION_SET} (of " in run_python("-m", "pyops", "info")
     assert json.loads(pyops("info", "--json").stdout)["versions"]["torch"] == torch.__version__
+
+
+def test_version():
+    done = pyops("--version")
+    assert (done.exit_code, done.stdout) == (0, f"pyops {__version__}\n")
 
 
 def test_bench_prints_saves_and_keeps_earlier_runs(tmp_path):

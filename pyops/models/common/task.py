@@ -6,7 +6,7 @@ names. A run's recipe saves its fields as JSON. It implements the protocols that
 
 import random
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol, Self, runtime_checkable
 
@@ -28,6 +28,10 @@ class Data(Protocol):
 
 
 class TrainingData(Data, Protocol):
+    @property
+    def crop(self) -> int:
+        """The longer side of an example."""
+
     @classmethod
     def survey(cls, dataset: DatasetOptions, crop: int) -> Self:
         """Reads every training label, so that a wrong one is found before training starts."""
@@ -68,7 +72,9 @@ class Prompts:
     points: Tensor | None = None
     mask: Path | None = None
     texts: Sequence[str] = ()
+    #: Detections with a lower score are not drawn. Unless `keep_all`, they are not saved either.
     min_score: float = 0.5
+    keep_all: bool = False
 
 
 @dataclass(frozen=True)
@@ -112,6 +118,10 @@ class Task:
     check_prompts: Callable[[Prompts], None] | None = None
     #: From all records and the results' folder: more JSON files to save there, by name.
     export: Callable[[Any, list[Record], Path], dict[str, Any]] | None = None
+
+
+def without_augmentation(data: Any) -> Any:
+    return replace(data, augment=False) if getattr(data, "augment", False) else data
 
 
 def rows_of(**columns: Sequence[Any]) -> list[Record]:

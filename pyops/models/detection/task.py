@@ -100,9 +100,12 @@ def to_records(found: Detections, categories: Sequence[Id], names: list[str]) ->
 def predict(data: BoxData, model: Model, photo: Photo, prompts: Prompts) -> Prediction:
     image = read_photo(photo)
     records = to_records(detect(data, model, photo, image), data.categories, data.names)
-    records = [record for record in records if record["score"] >= prompts.min_score]
-    skeleton = data.skeleton if isinstance(data, KeypointData) else ()
-    return Prediction(drawing.objects_on(image, records, skeleton), records)
+    shown = [record for record in records if record["score"] >= prompts.min_score]
+    if isinstance(data, KeypointData):
+        overlay = drawing.people_on(image, shown, data.keypoints, data.skeleton)
+    else:
+        overlay = drawing.objects_on(image, shown)
+    return Prediction(overlay, records if prompts.keep_all else shown)
 
 
 BOXES = Task(BoxData, evaluate, predict, (*OBJECT_OPTIONS, "augment", "min_score", "ids"))

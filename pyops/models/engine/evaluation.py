@@ -1,22 +1,23 @@
 """Scoring a model on a labelled dataset, or a file of results against its ground truth."""
 
 import dataclasses
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from pyops._extras import require
-from pyops.io import coco, panoptic, writing
+from pyops.io import coco, panoptic
 from pyops.io.selection import summarise, with_crowds_settled
-from pyops.io.source import Crowds
+from pyops.io.source import Crowds, with_items
 from pyops.io.text import read_json
 from pyops.metrics import PanopticQuality
-from pyops.models.common import drawing
+from pyops.models.common import charts
 from pyops.models.common.dataset import DatasetOptions
-from pyops.models.common.progress import track
+from pyops.models.common.progress import Log, print_now, track
+from pyops.models.common.task import without_augmentation
 from pyops.models.engine.opening import open_model
+from pyops.models.engine.sheet import draw_sheet, save_sheet
 
 _PANOPTIC = [name + part for part in ("", "_things", "_stuff") for name in ("pq", "sq", "rq")]
 
@@ -26,60 +27,74 @@ def _score_model(
     images: Path | str,
     labels: Path | str,
     device: str | None,
-    log: Callable[[str], None],
+    log: Log,
     model_options: dict[str, Any] | None = None,
     align: str | None = None,
     confusion_matrix: Path | str | None = None,
+    examples: Path | str | None = None,
     **dataset_options: Any,
 ) -> dict[str, Any]:
-    if confusion_matrix:
-        writing.require_new(Path(confusion_matrix))
+    matrix_path = charts.new_chart_path(confusion_matrix) if confusion_matrix else None
+    sheet_path = charts.new_picture_path(examples) if examples else None
     given = dataset_options | {"align": align, "confusion_matrix": confusion_matrix}
-    name, network, task, data = open_model(model, model_options, device, given)
+    name, network, task, data, origin = open_model(model, model_options, device, given)
+    if sheet_path and not data.crop:
+        raise ValueError(f"--examples is for a training run, and {model} is not one")
     if align:
         network.alignment = align  # type: ignore[assignment]
     samples = data.samples(DatasetOptions(str(images), str(labels), **dataset_options))
     log(str(samples.summary))
+    if sheet_path:
+        save_sheet(draw_sheet(without_augmentation(data), samples), sheet_path)
     with torch.inference_mode():
         report = task.evaluate(data, network, samples)
-    if confusion_matrix and report.confusion_matrix:
+    if matrix_path and report.confusion_matrix:
         names = [row["name"] for row in report.classes]
-        drawing.save_confusion_matrix(report.confusion_matrix, names, Path(confusion_matrix))
-    found = dataclasses.asdict(samples.summary)
-    return {"model": name, "items": len(samples), **dataclasses.asdict(report), "data": found}
+        charts.save_confusion_matrix(report.confusion_matrix, names, matrix_path)
+    facts = {"model": name, "items": len(samples), **dataclasses.asdict(report), "checkpoint": None}
+    facts["data"] = dataclasses.asdict(samples.summary)
+    if origin:
+        log(str(origin))
+        facts["checkpoint"] = dataclasses.asdict(origin)
+    return facts
 
 
 def _score_detections(
     gt: Path,
     results: Path,
     iou_type: str,
-    log: Callable[[str], None],
+    log: Log,
     max_detections: int | None = None,
     curves: Path | str | None = None,
     crowds: Crowds | None = None,
+    items: str = ":",
 ) -> dict[str, Any]:
     require("models", "hotcoco")
     from pyops.metrics._coco import Comparison
 
-    if curves:
-        writing.require_new(Path(curves))
+    curves_path = charts.new_chart_path(curves) if curves else None
     truth = coco.read_coco(gt, [coco.field_of(iou_type)])
     truth = with_crowds_settled(truth, crowds or "ignore")
     comparison = Comparison(
-        truth, read_json(results), iou_type, source=results, max_detections=max_detections
+        truth,
+        read_json(results),
+        iou_type,
+        source=results,
+        items=items,
+        max_detections=max_detections,
     )
-    found = summarise(truth)
+    found = summarise(with_items(truth, items))
     log(str(found))
     summary = comparison.summary()
-    if curves:
-        drawing.save_curves(summary.curves, Path(curves))
+    if curves_path:
+        charts.save_curves(summary.curves, curves_path)
     scores = dict(zip(summary.names, summary.stats, strict=True)) | comparison.areas()
     return dataclasses.asdict(summary) | {"scores": scores, "data": dataclasses.asdict(found)}
 
 
-def _score_panoptic(gt: Path, results: Path, log: Callable[[str], None]) -> dict[str, Any]:
+def _score_panoptic(gt: Path, results: Path, log: Log, items: str = ":") -> dict[str, Any]:
     truth = panoptic.read_panoptic(gt)
-    predicted = panoptic.read_results(results, truth)
+    predicted, truth = panoptic.read_results(results, truth, items), with_items(truth, items)
     categories = [category.to_coco() for category in truth.categories.values()]
     metric, found = PanopticQuality(categories), summarise(truth)
     log(str(found))
@@ -101,20 +116,21 @@ def evaluate(
     results: Path | str | None = None,
     iou_type: str | None = None,
     device: str | None = None,
-    log: Callable[[str], None] = print,
+    log: Log = print_now,
     **options: Any,
 ) -> dict[str, Any]:
     """Does what `pyops eval` does, and returns what it prints with `--json`.
 
     `options` are the command's, with underscores. `model_options` is a dict in place of `--set`.
     """
+    options = {key: value for key, value in options.items() if value is not None}
     for_detections = options.keys() & {"max_detections", "curves"}
     if model and images and labels and not (gt or results or iou_type or for_detections):
         return _score_model(model, images, labels, device, log, **options)
     if gt and results and iou_type and not (model or images or labels):
-        if iou_type == "panoptic" and not options:
-            return _score_panoptic(Path(gt), Path(results), log)
-        if iou_type != "panoptic" and options.keys() - {"crowds"} == for_detections:
+        if iou_type == "panoptic" and options.keys() <= {"items"}:
+            return _score_panoptic(Path(gt), Path(results), log, **options)
+        if iou_type != "panoptic" and options.keys() - {"crowds", "items"} == for_detections:
             return _score_detections(Path(gt), Path(results), iou_type, log, **options)
     raise ValueError(
         "give a run with --images and --labels, or else --gt, --results and --iou-type, "

@@ -1,7 +1,7 @@
 """The stream of training examples.
 
-Example number n depends on the seed and on n alone. So a resumed run, and one on several devices,
-sees just what an unbroken run on one device would.
+Example number n depends on the seed and on n alone. So a resumed run, or one on several devices,
+sees the same examples as an unbroken run on one device.
 """
 
 import functools

@@ -2,7 +2,7 @@
 
 import dataclasses
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pyops.models import registry
 from pyops.models.common.dataset import SELECTIVE_SEARCH
@@ -12,17 +12,28 @@ from pyops.models.engine import runs
 from pyops.models.engine.devices import select_device
 
 
+class Opened(NamedTuple):
+    name: str
+    model: Model
+    task: Task
+    data: Any
+    #: None unless a run's gradient steps gave the weights.
+    origin: runs.Origin | None
+
+
 def open_model(
     model: Path | str,
     model_options: dict[str, Any] | None,
     device: str | None,
     options: dict[str, Any],
     prompts: Prompts | None = None,
-) -> tuple[str, Model, Task, Any]:
-    """The name, network, task and data of a run, a checkpoint or a model that needs no run."""
+) -> Opened:
+    """A run, a checkpoint or a ready model's name. `options` are the task-specific ones given."""
     path, name, selected = Path(model), str(model), select_device(device)
     options = {key: value for key, value in options.items() if value is not None}
-    if name in registry.MODELS and not (path.is_file() or (path / runs.CHECKPOINT).exists()):
+    is_saved = path.is_file() or any((path / file).exists() for file in (runs.LAST, runs.BEST))
+    origin = None
+    if name in registry.MODELS and not is_saved:
         registry.require_options_apply(name, options)
         task = registry.lookup(name).task
         if prompts and task.check_prompts:
@@ -30,10 +41,15 @@ def open_model(
         network = registry.ready(name, **model_options or {})
         data_class: type[ReadyData] = task.data
         data: Any = data_class.from_model(network)
+    elif not path.exists():
+        raise ValueError(f"{path} is no run, checkpoint or model. See `pyops train --help`")
     else:
-        network, recipe = runs.restore(path, model_options or {})
+        checkpoint = runs.Checkpoint.read(path)
+        network, recipe = checkpoint.restore(model_options or {}), checkpoint.recipe
         name, task, data = recipe.model, registry.lookup(recipe.model).task, recipe.task
         registry.require_options_apply(name, options)
+        if registry.lookup(name).training == "gradients":
+            origin = checkpoint.origin()
     # The files given in training are for other photos, which may have the same names as these.
     for key in "proposals", "depths":
         if key in options:
@@ -42,4 +58,4 @@ def open_model(
             raise ValueError(f"{model} was trained with --{key}. Give those of these photos")
     if registry.lookup(name).training != "fit":  # Those run on the CPU.
         network.to(selected)
-    return name, network, task, data
+    return Opened(name, network, task, data, origin)

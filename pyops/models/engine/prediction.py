@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import json
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,10 +15,10 @@ from torch import Tensor
 
 from pyops.io import coco, folders, writing
 from pyops.io.dataset import Dataset
-from pyops.io.images import Photo
+from pyops.io.images import Photo, read_header
 from pyops.io.source import oriented, require_choice
 from pyops.models.common.objects import boxes_of
-from pyops.models.common.progress import track
+from pyops.models.common.progress import Log, print_now, track
 from pyops.models.common.task import DataWithIds, Prediction, Prompts, Record
 from pyops.models.engine.opening import open_model
 
@@ -46,13 +46,35 @@ def _prompts(options: dict[str, Any]) -> Prompts:
         raise ValueError(f"--box must be X1,Y1,X2,Y2, with X1 < X2 and Y1 < Y2, got {wrong[0]}")
     points = [[*xy, 1] for xy in _rows("point", "X,Y", options.get("point")).tolist()]
     points += [[*xy, 0] for xy in _rows("negative-point", "X,Y", options.get("negative_point"))]
+    has_object = len(boxes) or options.get("boxes") or options.get("mask")
+    if points and not has_object and not any(is_positive for *_, is_positive in points):
+        raise ValueError("--negative-point needs a --point, a box or a --mask for the object")
     return Prompts(
         boxes=boxes if len(boxes) else None,
         points=torch.tensor(points) if points else None,
         mask=Path(options["mask"]) if options.get("mask") else None,
         texts=options.get("text") or (),
         min_score=options.get("min_score", Prompts.min_score),
+        keep_all=bool(options.get("ids")),
     )
+
+
+def _require_on_photo(prompts: Prompts, photo: Photo) -> None:
+    """Each point, and a part of each box."""
+    if prompts.points is None and prompts.boxes is None:
+        return
+    try:
+        header = read_header(photo.path)
+    except ValueError:
+        return  # An unreadable photo is named later, and passed over.
+    height, width = header.upright_size if photo.use_exif else header.stored_size
+    where = f"lies outside {photo}, which is {width} x {height}"
+    for x, y, _ in [] if prompts.points is None else prompts.points.tolist():
+        if not (0 <= x <= width and 0 <= y <= height):
+            raise ValueError(f"the point {x:g},{y:g} {where}")
+    for x1, y1, x2, y2 in [] if prompts.boxes is None else prompts.boxes.tolist():
+        if x2 <= 0 or y2 <= 0 or x1 >= width or y1 >= height:
+            raise ValueError(f"the box {x1:g},{y1:g},{x2:g},{y2:g} {where}")
 
 
 def _find_photos(paths: list[Path], depths: Path | str | None) -> dict[Path, Path]:
@@ -88,22 +110,29 @@ def predict(
     output: Path | str = "results",
     model_options: dict[str, Any] | None = None,
     device: str | None = None,
-    log: Callable[[str], None] = print,
+    log: Log = print_now,
     **options: Any,
 ) -> Results:
     """Does what `pyops predict` does. `options` are the command's, with underscores."""
+    options = {key: value for key, value in options.items() if value is not None}
     boxes, ids, prompts = options.get("boxes"), options.get("ids"), _prompts(options)
     if boxes and (ids or prompts.boxes is not None):
         raise ValueError("--boxes gives the boxes and the ids, so leave out --box and --ids")
-    name, network, task, data = open_model(model, model_options, device, options, prompts)
+    name, network, task, data, origin = open_model(model, model_options, device, options, prompts)
+    if origin:
+        log(str(origin))
     paths = list(map(Path, [photos] if isinstance(photos, Path | str) else photos))
     names, listing = _find_photos(paths, options.get("depths")), _read_listing(boxes, ids)
     exif = options.get("exif")
     require_choice("exif", exif, "apply", "ignore")
     if listing:
-        images = folders.Listing(((own.file_name, own) for own in listing.images), listing.path)
+        images = folders.Listing(
+            ((image.file_name, image) for image in listing.images), listing.path
+        )
         if isinstance(data, DataWithIds):
             data = data.with_ids_of(listing.categories.values())
+    for path in names:
+        _require_on_photo(prompts, Photo(path, use_exif=exif != "ignore"))
     folder = writing.new_folder(Path(output), name)
 
     def predict_photo(path: Path) -> list[Record]:
@@ -114,8 +143,8 @@ def predict(
             photo, _ = oriented(path, image.size, listing.path, exif)
             fields["image_id"] = image.id
             if boxes:
-                objects = [own for own in image.annotations if not own.iscrowd]
-                keys = [own.category_id for own in objects]
+                objects = [item for item in image.annotations if not item.iscrowd]
+                keys = [item.category_id for item in objects]
                 given = dataclasses.replace(prompts, boxes=boxes_of(objects), category_ids=keys)
         with torch.inference_mode():
             prediction = task.predict(data, network, photo, given)
@@ -133,6 +162,6 @@ def predict(
     finally:  # An interrupted call keeps what it has found.
         exported = task.export(data, results.records, folder) if task.export else {}
         for file_name, content in {"results.json": results.records, **exported}.items():
-            with writing.replacing(folder / file_name) as file:
+            with writing.creating(folder / file_name) as file:
                 file.write(json.dumps(content).encode())
     return results

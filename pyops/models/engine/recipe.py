@@ -8,11 +8,11 @@ from typing import Any
 from pyops.models import registry
 from pyops.models.common.dataset import DatasetOptions
 from pyops.models.common.model import Model
-from pyops.models.common.task import TrainingData
+from pyops.models.common.task import TrainingData, without_augmentation
 
 #: Of recipe.json and of checkpoints. Raise it with any change to either, or to a model's weights,
 #: and upgrade the older forms in `Recipe.from_json` and `runs.read_checkpoint`.
-FORMAT = 1
+FORMAT = 2
 # With these options a model loads no weights.
 _NO_WEIGHTS = {"pretrained": False, "weights": None}
 
@@ -40,14 +40,33 @@ class Recipe:
     freeze_norm: bool = False
     precision: str = "32-true"
     seed: int = 0
+    validation: DatasetOptions | None = None
+    #: In steps.
+    validate_every: int | None = None
+    #: The checkpoint from which the run took its first weights.
+    init: str | None = None
 
-    def create_model(self, *, fresh: bool) -> Model:
-        """Unless it is `fresh`, a checkpoint is about to be loaded, so nothing is downloaded."""
-        blank = {} if fresh else {k: v for k, v in _NO_WEIGHTS.items() if k in self.options}
-        model = registry.create(self.model, **self.options | blank)
+    def create_model(self) -> Model:
+        """As training starts it, which may download a backbone."""
+        self.initialize(model := registry.create(self.model, **self.options))
+        return model
+
+    def create_blank_model(self) -> Model:
+        """With random weights and no download, for a checkpoint to be loaded into."""
+        blank = {key: value for key, value in _NO_WEIGHTS.items() if key in self.options}
+        return registry.create(self.model, **self.options | blank)
+
+    def initialize(self, model: Model) -> None:
+        """Sets what the model takes from the training labels, such as its class weights."""
         if initialize := registry.lookup(self.model).task.initialize:
             initialize(self.task, model)
-        return model
+
+    def validation_data(self) -> TrainingData:
+        """`task` without augmentation, and with the validation photos' proposals."""
+        data = without_augmentation(self.task)
+        if self.validation and self.validation.proposals:
+            return dataclasses.replace(data, proposals=self.validation.proposals)
+        return data
 
     def to_json(self) -> dict[str, Any]:
         return {"format": FORMAT, **dataclasses.asdict(self)}
@@ -62,9 +81,13 @@ class Recipe:
                 f"{path} has format {version}, and this pyops reads up to {FORMAT}. Upgrade pyops"
             )
         try:
+            if version == 1:
+                saved = saved | dict.fromkeys(["validation", "validate_every", "init"])
             fields = {field.name: saved[field.name] for field in dataclasses.fields(cls)}
             fields["task"] = registry.lookup(fields["model"]).task.data(**fields["task"])
             fields["source"] = DatasetOptions(**_upgraded(fields["source"], fields["task"]))
+            if fields["validation"]:
+                fields["validation"] = DatasetOptions(**fields["validation"])
             return cls(**fields)
         except (KeyError, TypeError) as error:
             raise ValueError(f"{path} is damaged: {error!r}") from None

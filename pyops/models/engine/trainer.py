@@ -1,10 +1,15 @@
 """Training any model: by gradient descent on Lightning, or in one go."""
 
+import contextlib
+import json
 import logging
 import math
+import os
 import random
+import sys
 import warnings
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +22,11 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from pyops.io import writing
-from pyops.models.common.model import Example, Fitted, Loss, Model
+from pyops.models.common.model import Example, Fitted, Loss, Model, at_least
+from pyops.models.common.progress import Log
 from pyops.models.engine import runs
 from pyops.models.engine.examples import Batches, Examples
+from pyops.models.engine.monitor import LOG_EVERY, Monitor, require_finite
 from pyops.models.engine.recipe import Recipe
 
 # The fraction of the steps spent warming up, and the backbone's learning rate factor.
@@ -30,6 +37,8 @@ _ADVICE = (
     "|.*in eval mode at the start|.*smaller than the logging interval|.*The dirpath has changed"
     "|.*LeafSpec|Be aware that when using `ckpt_path`"
 )
+# The environment variable that tells the other processes of a run what to train.
+_PARENT_RUN = "PYOPS_PARENT_RUN"
 
 
 @dataclass(frozen=True)
@@ -43,6 +52,8 @@ class Machine:
     save_every: int = 100
 
     def check(self, recipe: Recipe) -> None:
+        at_least(1, devices=self.devices, nodes=self.nodes, save_every=self.save_every)
+        at_least(0, workers=self.workers)
         if recipe.batch_size % (self.devices * self.nodes):
             raise ValueError(
                 f"the batch size, {recipe.batch_size}, must be a multiple of the number of "
@@ -89,7 +100,7 @@ class _Module(lightning.LightningModule):
         # Ranks average their gradients, so each divides by the average weight.
         weight = self.trainer.strategy.reduce(weight.detach().float(), reduce_op="mean")
         loss = Loss(total, weight).mean()
-        self.log("loss", loss, prog_bar=True, batch_size=self.recipe.batch_size)
+        self.log("loss", loss, batch_size=self.recipe.batch_size)
         return loss
 
     def configure_optimizers(self) -> Any:
@@ -108,43 +119,19 @@ class _Module(lightning.LightningModule):
         return [optimizer], [{"scheduler": schedule, "interval": "step"}]
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        if not all(parameter.isfinite().all() for parameter in self.parameters()):
-            raise ValueError(
-                f"training diverged by step {self.global_step}, and these weights were not saved. "
-                "Start again with a lower --learning-rate"
-            )
+        require_finite(self.model, self.global_step)
         checkpoint["pyops"] = self.recipe.to_json()
 
 
-def _fit(model: Fitted, recipe: Recipe, checkpoint: Path) -> None:
-    with torch.no_grad():
-        model.eval().fit(Examples(recipe, None, shuffle=False), recipe.seed)
-    saved = {"state_dict": model.state_dict(prefix="model."), "global_step": recipe.steps}
-    _AtomicIO().save_checkpoint(saved | {"pyops": recipe.to_json()}, checkpoint)
-
-
-def run_to_end(run: Path, machine: Machine) -> None:
-    """Takes a run from its last checkpoint, or its start, to its end."""
-    recipe, checkpoint = runs.read_recipe(run), run / runs.CHECKPOINT
-    machine.check(recipe)
-    done = runs.read_checkpoint(checkpoint)[1]["global_step"] if checkpoint.exists() else 0
-    if done >= recipe.steps:
-        return
-    for stale in run.glob(f".*{writing.PARTIAL}"):
-        stale.unlink(missing_ok=True)
-
+def _create_trainer(
+    run: Path, recipe: Recipe, machine: Machine, monitor: Monitor
+) -> lightning.Trainer:
     logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
-    torch.manual_seed(recipe.seed)
-    model = recipe.create_model(fresh=done == 0)
-    if isinstance(model, Fitted):
-        _fit(model, recipe, checkpoint)
-        return
-    module = _Module(model, recipe, done, machine.workers)
+    name, first = Path(runs.LAST).stem, machine.device.index
     saver = ModelCheckpoint(
-        run, checkpoint.stem, every_n_train_steps=machine.save_every, enable_version_counter=False
+        run, name, every_n_train_steps=machine.save_every, enable_version_counter=False
     )
-    first = machine.device.index
-    trainer = lightning.Trainer(
+    return lightning.Trainer(
         accelerator=machine.device.type,
         devices=machine.devices if first is None else list(range(first, first + machine.devices)),
         num_nodes=machine.nodes,
@@ -154,12 +141,63 @@ def run_to_end(run: Path, machine: Machine) -> None:
         max_epochs=1,
         max_steps=recipe.steps,
         logger=CSVLogger(run, "logs"),
-        log_every_n_steps=10,
-        callbacks=[saver],
+        log_every_n_steps=LOG_EVERY,
+        callbacks=[monitor, saver],
         plugins=[_AtomicIO()],
         enable_model_summary=False,
+        enable_progress_bar=False,
     )
-    with warnings.catch_warnings():
+
+
+@contextlib.contextmanager
+def _as_parent(run: Path, machine: Machine) -> Iterator[None]:
+    """Leaves the run for `join_parent_run`, and afterwards undoes what Lightning has set up."""
+    environment, had_group = dict(os.environ), torch.distributed.is_initialized()
+    os.environ[_PARENT_RUN] = json.dumps([run.resolve(), asdict(machine)], default=str)
+    try:
+        yield
+        if torch.distributed.is_initialized() and not had_group:
+            torch.distributed.destroy_process_group()
+    finally:
+        for key in os.environ.keys() - environment.keys():
+            del os.environ[key]
+        os.environ.update(environment)
+
+
+def join_parent_run(log: Log) -> None:
+    """For each further device Lightning starts the program again. Such a copy trains and exits."""
+    if _PARENT_RUN in os.environ and int(os.environ.get("LOCAL_RANK", 0)) > 0:
+        run, machine = json.loads(os.environ[_PARENT_RUN])
+        run_to_end(Path(run), Machine(**machine | {"device": torch.device(machine["device"])}), log)
+        sys.exit()
+
+
+def run_to_end(run: Path, machine: Machine, log: Log) -> None:
+    """Takes a run from its last checkpoint, or its start, to its end."""
+    recipe, last = runs.read_recipe(run), run / runs.LAST
+    machine.check(recipe)
+    done = runs.Checkpoint.read(last).step if last.exists() else 0
+    if done >= recipe.steps:
+        return
+    for stale in run.glob(f".*{writing.PARTIAL}"):
+        stale.unlink(missing_ok=True)
+
+    torch.manual_seed(recipe.seed)
+    model = recipe.create_blank_model() if done or recipe.init else recipe.create_model()
+    if recipe.init and not done:
+        runs.Checkpoint.read(run / runs.INITIAL).load_into(model)
+    if isinstance(model, Fitted):
+        with torch.no_grad():
+            model.eval().fit(Examples(recipe, None, shuffle=False), recipe.seed)
+        runs.save_weights(last, model, recipe, recipe.steps)
+        return
+    module = _Module(model, recipe, done, machine.workers)
+    monitor = Monitor(run, recipe, model, done, log)
+    with _as_parent(run, machine), warnings.catch_warnings():
         warnings.filterwarnings("ignore", _ADVICE)
-        trainer.fit(module, ckpt_path=checkpoint if done else None, weights_only=True)
-    trainer.save_checkpoint(checkpoint)
+        trainer = _create_trainer(run, recipe, machine, monitor)
+        try:
+            trainer.fit(module, ckpt_path=last if done else None, weights_only=True)
+        finally:
+            monitor.progress.hide()
+        trainer.save_checkpoint(last)

@@ -1,55 +1,128 @@
 """Starting and resuming training runs."""
 
 import dataclasses
+import math
 import os
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from pyops.models import registry
 from pyops.models.common.dataset import SELECTIVE_SEARCH, DatasetOptions
-from pyops.models.common.model import STRIDE
-from pyops.models.engine import runs, trainer
+from pyops.models.common.model import STRIDE, at_least, one_of
+from pyops.models.common.progress import Log, print_now
+from pyops.models.engine import runs, trainer, transfer
 from pyops.models.engine.devices import select_device
 from pyops.models.engine.recipe import Recipe
+from pyops.models.engine.sheet import draw_sheet, save_sheet
 
 _MACHINE = {"devices", "nodes", "workers", "save_every"}
-_SCHEDULE = {"steps", "batch_size", "learning_rate", "freeze_norm", "precision"}
+_SCHEDULE = {"steps", "batch_size", "learning_rate", "freeze_norm", "precision", "validate_every"}
+_VALIDATION = {"val_images", "val_labels", "val_items", "val_proposals"}
+_GRADIENTS_ONLY = {"init", *_MACHINE, *_SCHEDULE, *_VALIDATION}
+_DEFAULT_VALIDATIONS = 10
+
+
+def _validation_set(training: DatasetOptions, options: dict[str, Any]) -> DatasetOptions | None:
+    """It is read with the training set's options."""
+    given = {key.removeprefix("val_"): str(options[key]) for key in options.keys() & _VALIDATION}
+    if not given and "validate_every" not in options:
+        return None
+    if "labels" not in given and ("images" in given or "items" not in given):
+        raise ValueError("to validate, give --val-images and --val-labels, or --val-items")
+    has_proposal_file = training.proposals not in (None, SELECTIVE_SEARCH)
+    if has_proposal_file and "images" in given and "proposals" not in given:
+        raise ValueError("--proposals is for the training photos. Give --val-proposals too")
+    changes: dict[str, Any] = {"items": ":"} | given
+    return dataclasses.replace(training, **changes)
+
+
+def _check_options(name: str, options: dict[str, Any]) -> None:
+    spec = registry.lookup(name)
+    if spec.training == "none":
+        raise ValueError(f"{name} needs no training. Run `pyops predict {name} PHOTO`")
+    if spec.training == "fit":
+        registry.refuse_options(name, options.keys() & {"augment", *_GRADIENTS_ONLY})
+    if "proposals" not in spec.takes:
+        registry.refuse_options(name, options.keys() & {"val_proposals"})
+    general = {"model_options", "crop", "seed", *_GRADIENTS_ONLY}
+    registry.require_options_apply(name, options.keys() - general)
+    counts = options.keys() & {"steps", "batch_size", "validate_every", "crop"}
+    at_least(1, **{key: options[key] for key in counts})
+    at_least(0, learning_rate=options.get("learning_rate", 0))
+    one_of("precision", options.get("precision", "32-true"), "32-true", "bf16-mixed", "16-mixed")
+    if options.get("crop", 0) % STRIDE:
+        raise ValueError(f"--crop must be a multiple of {STRIDE}, got {options['crop']}")
 
 
 def _plan(
     name: str,
     images: Path | str,
     labels: Path | str,
+    earlier: runs.Checkpoint | None,
     model_options: dict[str, Any] | None = None,
     crop: int | None = None,
     seed: int = Recipe.seed,
     **options: Any,
 ) -> Recipe:
-    spec = registry.lookup(name)
-    if spec.training == "none":
-        raise ValueError(f"{name} needs no training. Run `pyops predict {name} PHOTO`")
-    if spec.training == "fit":
-        registry.refuse_options(name, options.keys() & {"augment", *_SCHEDULE, *_MACHINE})
-    registry.require_options_apply(name, options.keys() - _SCHEDULE - _MACHINE)
-    if crop and crop % STRIDE:
-        raise ValueError(f"--crop must be a multiple of {STRIDE}, got {crop}")
+    spec, model_options = registry.lookup(name), model_options or {}
     if "proposals" in spec.takes:
         options.setdefault("proposals", SELECTIVE_SEARCH)
+    if earlier and earlier.recipe.model == name:
+        crop = crop or earlier.recipe.task.crop
     augment = options.pop("augment", spec.training == "gradients")
-    schedule = {key: options.pop(key) for key in options.keys() & _SCHEDULE}
-    dataset_options = {key: options[key] for key in options.keys() - _MACHINE}
+    dataset_options = {key: options[key] for key in options.keys() - _GRADIENTS_ONLY}
     dataset = DatasetOptions(str(images), str(labels), **dataset_options)
+    validation = _validation_set(dataset, options)
     data = spec.task.data.survey(dataset, crop or spec.task.default_crop)
     if "augment" in spec.task.options:
         data = dataclasses.replace(data, augment=augment)
 
     surveyed = {k: v for k, v in data.model_options().items() if k in registry.option_names(name)}
-    for key in surveyed.keys() & (model_options or {}):
+    for key in surveyed.keys() & model_options:
         origin = "--crop" if key == "size" else "the labels"
         raise ValueError(f"{key} comes from {origin}, and cannot be set")
-    model_options = registry.with_defaults(name, **surveyed, **model_options or {})
-    return Recipe(name, model_options, data, dataset, seed=seed, **schedule)
+    inherited = transfer.inherited_options(name, earlier.recipe) if earlier else {}
+    model_options = registry.with_defaults(name, **inherited | surveyed | model_options)
+    fields = {key: options[key] for key in options.keys() & _SCHEDULE}
+    if validation:
+        steps = fields.get("steps", Recipe.steps)
+        fields.setdefault("validate_every", math.ceil(steps / _DEFAULT_VALIDATIONS))
+    init = os.path.abspath(earlier.path) if earlier else None
+    return Recipe(
+        name, model_options, data, dataset, seed=seed, validation=validation, init=init, **fields
+    )
+
+
+def _prepare(recipe: Recipe, earlier: runs.Checkpoint | None, output: Path, log: Log) -> Path:
+    """Whatever can be wrong with the options or the data is found before the folder appears."""
+    torch.manual_seed(recipe.seed)
+    if earlier:
+        model, text = transfer.transfer(earlier, recipe)
+        log(text)
+    else:
+        model = recipe.create_model()
+    samples = recipe.task.samples(recipe.source)
+    log(str(samples.summary))
+    sheets = {"examples.jpg": draw_sheet(recipe.task, samples)}
+    if recipe.validation:
+        held_out = recipe.validation_data().samples(recipe.validation)
+        log(f"For validation:\n{held_out.summary}")
+        sheets["val-examples.jpg"] = draw_sheet(recipe.validation_data(), held_out)
+        if shared := len({x.photo for x in samples} & {x.photo for x in held_out}):
+            log(f"{shared} validation photos are also trained on, which flatters their scores.")
+
+    def fill(folder: Path) -> None:
+        for name, sheet in sheets.items():
+            save_sheet(sheet, folder / name)
+        if earlier:  # A copy, because the earlier run may be resumed or deleted.
+            runs.save_weights(folder / runs.INITIAL, model, recipe, 0)
+
+    run = runs.create(output, recipe, fill)
+    log(f"{run}: {recipe.task.describe()}")
+    log(f"Check the labels in {' and '.join(str(run / name) for name in sheets)}")
+    return run
 
 
 def train(
@@ -61,13 +134,18 @@ def train(
     output: Path | str = "runs",
     prepare_only: bool = False,
     device: str | None = None,
-    log: Callable[[str], None] = print,
+    log: Log = print_now,
     **options: Any,
 ) -> Path:
     """Does what `pyops train` does, and returns the run's folder.
 
-    `options` are the command's, with underscores. `model_options` is a dict in place of `--set`.
+    Args:
+        log: takes each line that the command would print.
+        options: the command's, with underscores, such as `steps`, `val_images` and `init`.
+            `model_options` is a dict in place of `--set`.
     """
+    trainer.join_parent_run(log)
+    options = {key: value for key, value in options.items() if value is not None}
     machine_options = {key: options[key] for key in options.keys() & _MACHINE}
     machine = trainer.Machine(select_device(device), **machine_options)
     if resume:
@@ -83,12 +161,15 @@ def train(
             "folder that all can see, and start them with --resume"
         )
     else:
-        recipe = _plan(model, images, labels, **options)
+        _check_options(model, options)
+        earlier = runs.Checkpoint.read(options["init"]) if "init" in options else None
+        recipe = _plan(model, images, labels, earlier, **options)
         machine.check(recipe)
-        recipe.create_model(fresh=True)  # So that a wrong option leaves no folder behind.
-        run = runs.create(Path(output), recipe)
-        log(str(recipe.task.samples(recipe.source).summary))
-        log(f"{run}: {recipe.task.describe()}")
+        run = _prepare(recipe, earlier, Path(output), log)
     if not prepare_only:
-        trainer.run_to_end(run, machine)
+        trainer.run_to_end(run, machine, log)
+        if int(os.environ.get("RANK", 0)) == int(os.environ.get("LOCAL_RANK", 0)) == 0:
+            log(f"Saved {run / runs.LAST}")
+            if (run / runs.BEST).exists():
+                log(f"{runs.Checkpoint.read(run).origin()} `eval` and `predict` use it.")
     return run

@@ -66,7 +66,7 @@ def predict(data: PoseData, model: Model, photo: Photo, prompts: Prompts) -> Pre
         keypoints=torch.cat([xy, scores[..., None]], dim=2).flatten(1).tolist(),
         score=scores.mean(dim=1).tolist(),
     )
-    return Prediction(drawing.objects_on(image, records, data.skeleton), records)
+    return Prediction(drawing.people_on(image, records, data.names, data.skeleton), records)
 
 
 POSE = Task(

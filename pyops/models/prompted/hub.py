@@ -1,5 +1,6 @@
 """Loading transformers' models."""
 
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,8 @@ from transformers import logging
 def from_pretrained(loader: Any, name: Path | str, **options: Any) -> Any:
     """From the Hugging Face hub or a folder. No code that comes with it is run."""
     verbosity = logging.get_verbosity()
+    if hides_bar := logging.is_progress_bar_enabled() and not sys.stderr.isatty():
+        logging.disable_progress_bar()
     logging.set_verbosity_error()  # It warns of spare weights in the published checkpoints.
     try:
         return loader.from_pretrained(name, trust_remote_code=False, **options)
@@ -19,6 +22,8 @@ def from_pretrained(loader: Any, name: Path | str, **options: Any) -> Any:
         raise ValueError(f"transformers could not load {str(name)!r}: {reason}") from error
     finally:
         logging.set_verbosity(verbosity)
+        if hides_bar:
+            logging.enable_progress_bar()
 
 
 def model_from(loader: Any, name: Path | str, **options: Any) -> Any:

@@ -114,6 +114,9 @@ class SAM(Detector):
                     "points must be finite and [N, P, 2], and positive [N, P], "
                     f"got {describe(points)} and {describe(positive)}"
                 )
+            height, width = embedding.size
+            if ((points < 0) | (points > points.new_tensor([width, height]))).any():
+                raise ValueError(f"points must lie on the photo, which is {width} x {height}")
             prompts["input_points"] = (points.cpu() * scale).to(weight)
             prompts["input_labels"] = (positive > 0).long().to(weight.device)
         if boxes is not None:

@@ -23,11 +23,13 @@ from pyops.models.prompted.sam import SAM
 def predict_masks(data: MaskData, model: SAM, photo: Photo, prompts: Prompts) -> Prediction:
     """Without prompts, SAM segments each object that its detector finds."""
     if prompts.boxes is None and prompts.points is None and prompts.mask is None:
-        model.min_score = max(model.min_score, prompts.min_score)  # Saves making unwanted masks.
+        if not prompts.keep_all:  # Saves making masks that would be left out.
+            model.min_score = max(model.min_score, prompts.min_score)
         return detection.predict(data, model, photo, prompts)
     image, given = read_photo(photo), dict[str, Any](boxes=prompts.boxes)
     if prompts.points is not None:
         given |= {"points": prompts.points[None, :, :2], "positive": prompts.points[None, :, 2]}
+    earlier = None
     if prompts.mask is not None:
         require_map_fits(photo, prompts.mask)
         earlier = read_values(prompts.mask, use_exif=photo.use_exif) > 0
@@ -38,8 +40,11 @@ def predict_masks(data: MaskData, model: SAM, photo: Photo, prompts: Prompts) ->
         score=scores.tolist(),
         segmentation=[rle | {"counts": rle["counts"].decode()} for rle in pyops.encode_rle(masks)],
     )
+    for record, category_id in zip(records, prompts.category_ids or (), strict=False):
+        record["category_id"] = category_id
+    overlay = drawing.prompts_on(drawing.objects_on(image, records), prompts, earlier)
     union = masks.any(dim=0).cpu().to(torch.uint8) * 255
-    return Prediction(drawing.objects_on(image, records), records, {"{}.mask.png": union})
+    return Prediction(overlay, records, {"{}.mask.png": union})
 
 
 def evaluate_labels(data: AllBoxesData, model: CLIP, scenes: Sequence[Scene]) -> Report:

@@ -32,8 +32,9 @@ def _logits(data: SegmentationData, model: Segmenter, image: Tensor) -> Tensor:
 
 def evaluate(data: SegmentationData, model: Segmenter, samples: Sequence[Sample]) -> Report:
     count = len(data.names)
-    metric = MeanIoU(count, IGNORED, sync_on_compute=False).to(model.device)
-    baseline_metric = metric.clone()
+    metric, baseline_metric = [
+        MeanIoU(count, IGNORED, sync_on_compute=False).to(model.device) for _ in range(2)
+    ]
     layout = torch.eye(count)[torch.tensor([data.layout])].movedim(-1, 1).to(model.device)
     for sample in track(samples):
         target = sample.read()[0][None].to(model.device)
@@ -76,7 +77,8 @@ def label_map_prediction(
         pixels=classes.flatten().bincount(minlength=len(names)).tolist(),
     )
     label_map = torch.tensor(values)[classes].to(torch.uint8 if max(values) < 256 else torch.uint16)
-    overlay = drawing.classes_on(image, classes, len(names))
+    tinted = drawing.classes_on(image, classes, len(names))
+    overlay = drawing.with_legend(tinted, drawing.class_legend(classes, names))
     return Prediction(overlay, [row for row in rows if row["pixels"]], {"{}.labels.png": label_map})
 
 

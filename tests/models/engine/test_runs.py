@@ -54,7 +54,7 @@ def test_a_killed_run_resumes_to_the_same_bits(fatal_save, tmp_path):
     for _ in range(2):
         succeeding("train", "--resume", moved, "--device=cpu", "--workers=1")
     assert_same(weights(moved), weights(whole))
-    assert sorted(path.name for path in moved.iterdir()) == ["last.ckpt", "logs", "recipe.json"]
+    assert {path.name for path in moved.iterdir()} == {path.name for path in whole.iterdir()}
     assert (whole / "last.ckpt").read_bytes() == before
 
 
@@ -62,11 +62,13 @@ def test_two_gloo_ranks_equal_one_process(tmp_path):
     """The ranks' pixels have different weights, so the mean of their means would differ."""
     data, options = squares(tmp_path, (0, 255, 1)), ("--freeze-norm", "--batch-size=4")
     alone = trained(tmp_path, "fcn", data, *options, steps=4)
+    options = *options, "--val-items=6:", "--validate-every=3"
     shared, command = tmp_path / "fcn-2", ["train", "fcn", *data, *QUICK, *options, "--steps=4"]
     run_python("-m", "pyops", *command, "--output", tmp_path, "--devices=2", timeout=300)
     assert weights(alone)["scores.0.weight"].abs().max() > 1e-3
-    torch.testing.assert_close(weights(shared), weights(alone), atol=2e-5, rtol=1e-4)
+    torch.testing.assert_close(weights(shared / "last.ckpt"), weights(alone), atol=2e-5, rtol=1e-4)
     assert len(list(tmp_path.glob("fcn-*"))) == 2
+    assert (shared / "best.ckpt").exists()
 
 
 def test_mixed_precision(tmp_path):
@@ -90,7 +92,7 @@ def test_checkpoints(tmp_path):
     path = trained(tmp_path, "fcn", data) / "last.ckpt"
     saved = torch.load(path, weights_only=True)
     assert saved["pyops"] == json.loads(path.with_name("recipe.json").read_text())
-    assert saved["pyops"]["format"] == 1
+    assert saved["pyops"]["format"] == 2
     assert scores(path, data) == scores(path.parent, data)
 
     class Payload:
@@ -98,7 +100,7 @@ def test_checkpoints(tmp_path):
             return open, (str(tmp_path / "ran"), "w")
 
     for change, message in [
-        ({"pyops": saved["pyops"] | {"format": 2}}, "has format 2.* Upgrade pyops"),
+        ({"pyops": saved["pyops"] | {"format": 3}}, "has format 3.* Upgrade pyops"),
         ({"pyops": {"format": 1}}, "is damaged"),
         ({"state_dict": {}}, "does not hold the weights of its fcn"),
         ({"more": Payload()}, "is not a whole checkpoint"),

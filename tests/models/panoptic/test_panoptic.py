@@ -11,6 +11,7 @@ from pyops.models.common.crops import mask_boxes
 from pyops.models.panoptic.model import merge
 from tests.helpers import Recorder
 from tests.models.generated import (
+    failing,
     predicted,
     scores,
     segments,
@@ -34,6 +35,11 @@ def test_panoptic_results_are_in_cocos_format(tmp_path):
     files = "--gt", data[3], "--results", results / "panoptic.json"
     again = json.loads(succeeding("eval", *files, "--iou-type=panoptic", "--json"))
     assert again["scores"]["pq"] == pytest.approx(found["scores"]["pq"])
+    part, _ = predicted(run, tmp_path / "part", tmp_path / "photos/1.png", "--ids", data[3])
+    files = "--gt", data[3], "--results", part / "panoptic.json", "--iou-type=panoptic"
+    assert "has nothing for the image 0" in failing("eval", *files)
+    again = json.loads(succeeding("eval", *files, "--items=1:2", "--json"))
+    assert again["scores"]["pq"] == pytest.approx(scores(run, data, "--items=1:2")["scores"]["pq"])
     areas = {colour[0]: n for n, colour in Image.open(records[0]["map"]).getcolors() if colour[0]}
     assert areas == {own["id"]: own["area"] for own in records if own["image_id"] == 0}
 

@@ -117,6 +117,7 @@ def test_each_earlier_mask_goes_with_its_own_prompt(sam, detr):
         ({}, "needs points, boxes or masks"),
         ({"boxes": boxes, "points": torch.zeros(3, 1, 2)}, "for one N"),
         ({"points": torch.zeros(3, 2)}, "points must be finite and"),
+        ({"points": torch.tensor([[[5.0, 58]]])}, "points must lie on the photo"),
         ({"boxes": boxes / 0}, "boxes must be finite"),
         ({"masks": first.masks[:, 1:]}, "masks must be bool"),
     ]:
@@ -142,6 +143,16 @@ def test_sams_commands(sam, detr, tmp_path):
         "sam", tmp_path / "c", photo, *options, "--mask", first["map"], "--boxes", data[3]
     )
     assert [record["image_id"] for record in records] == [0, 0]
+    assert [record["category_id"] for record in records] == [0, 7]
+    overlay = np.asarray(Image.open(tmp_path / "b/sam-1/0.png.overlay.jpg"), int)
+    assert overlay[9, 9] == pytest.approx([0, 220, 0], abs=30)
+    assert overlay[50, 50] == pytest.approx([255, 30, 30], abs=30)
+    for prompt, message in [
+        ("--point=97,5", "the point 97,5 lies outside"),
+        ("--box=-9,5,0,50", "the box -9,5,0,50 lies outside"),
+        ("--negative-point=5,5", "needs a --point"),
+    ]:
+        assert message in failing("predict", "sam", photo, *options, prompt)
     assert "--point must be X,Y" in failing("predict", "sam", photo, "--point=1")
     assert "sam has no use for --text" in failing("predict", "sam", photo, "--text=a")
     assert "must be of SAM or SAM 2" in failing("predict", "sam", photo, f"--set=checkpoint={detr}")
