@@ -20,10 +20,10 @@ class Auction {
 
  public:
   void open(const Window& tile) {
-    tile_ = tile;
+    tile_ = tile, floor_ = -kInfinity<A>;
     for (int row = 0; row < tile.rows.size(); ++row) {
       std::fill_n(best_[row], ceil_div(tile.columns.size(), L),
-                  Best<V, Claims>{cpu::broadcast(-kInfinity<A>), Claims{}});
+                  TopBid<V, Claims>::template none<A>());
     }
   }
 
@@ -34,38 +34,44 @@ class Auction {
     const Claims inside = Claims{} + Claim::of(mask, true).bits;
     const int top = tile_.rows.begin, left = tile_.columns.begin, right = tile_.columns.end;
     int area = 0;
-    resizer.for_each_row([=, this, &area](int y, auto logits_at) {
-      Best<V, Claims>* best = best_[y - top];
+    V lowest = cpu::broadcast(kInfinity<A>);
+    resizer.for_each_row([=, this, &area, &lowest](int y, auto logits_at) {
+      TopBid<V, Claims>* best = best_[y - top];
       int row_area = 0;
+      V low = lowest;
       for (int x = left; x < right; x += L, ++best) {
         const V logits = logits_at(x);
         const unsigned lanes_in_tile = (1u << std::min(L, right - x)) - 1;
         row_area += std::popcount(cpu::lane_bits(logits > threshold) & lanes_in_tile);
         const Claims claims = logits > threshold ? inside : outside;
-        if (mask == 0) best->index = claims;  // It wins where every bid is minus infinity.
         best->offer(score * activate(kActivation, logits, threshold), claims);
+        low = best->value < low ? best->value : low;
       }
-      area += row_area;
+      area += row_area, lowest = low;
     });
+    floor_ = -cpu::lane_max(-lowest);
     return area;
   }
+
+  // No pixel's best bid is lower.
+  A floor() const { return floor_; }
 
   // Writes the winners into an image that is `width` wide, and counts the pixels of each Claim.
   void close(int64_t* indices, bool* inside, int64_t width, int* claimed) const {
     for (int y = tile_.rows.begin; y < tile_.rows.end; ++y) {
-      const Best<V, Claims>* best = best_[y - tile_.rows.begin];
+      const TopBid<V, Claims>* best = best_[y - tile_.rows.begin];
       for (int x = tile_.columns.begin; x < tile_.columns.end; x += L, ++best) {
         const int64_t pixel = y * width + x;
         const int count = std::min(L, tile_.columns.end - x);
-        const Claim first{int(best->index[0])};
-        if (count == L && !cpu::any(best->index != first.bits)) {
+        const Claim first{int(best->claim[0])};
+        if (count == L && !cpu::any(best->claim != first.bits)) {
           std::fill_n(indices + pixel, L, first.mask());
           std::fill_n(inside + pixel, L, first.is_inside());
           claimed[first.bits] += L;
           continue;
         }
         for (int lane = 0; lane < count; ++lane) {
-          const Claim claim{int(best->index[lane])};
+          const Claim claim{int(best->claim[lane])};
           indices[pixel + lane] = claim.mask(), inside[pixel + lane] = claim.is_inside();
           ++claimed[claim.bits];
         }
@@ -75,7 +81,8 @@ class Auction {
 
  private:
   Window tile_;
-  Best<V, Claims> best_[kTileRows][kTileColumns / L];
+  A floor_;
+  TopBid<V, Claims> best_[kTileRows][kTileColumns / L];
 };
 
 template <class A>
@@ -92,6 +99,7 @@ class Merger {
         rows_(Resizer<A>::allocate(problem, plan_, tasks_, context)),
         auctions_(context, tasks_, 1),
         bidders_(context, tasks_, masks_),
+        order_(context, tasks_, masks_),
         claimed_(context, tasks_, 2 * int64_t(masks_)) {}
 
   void run() const {
@@ -131,6 +139,14 @@ class Merger {
       leader.offer(bidders[mask].bids.low, mask);
     }
 
+    int* const order = order_[worker];
+    int count = 0;
+    for (int mask = 0; mask < masks_; ++mask) {
+      if (bidders[mask].matters(mask, leader)) order[count++] = mask;
+    }
+    std::sort(order, order + count,
+              [&](int a, int b) { return bidders[a].precedes(a, bidders[b], b); });
+
     Auction<A>& auction = *auctions_[worker];
     const auto bid = merge_.activation == Activation::kSigmoid
                          ? &Auction<A>::template bid<Activation::kSigmoid>
@@ -138,8 +154,8 @@ class Merger {
                          ? &Auction<A>::template bid<Activation::kIdentity>
                          : &Auction<A>::template bid<Activation::kStep>;
     auction.open(tile);
-    for (int mask = 0; mask < masks_; ++mask) {
-      if (!bidders[mask].matters(mask, leader)) continue;
+    for (const int mask : std::span(order, count)) {
+      if (!bidders[mask].matters_above(auction.floor())) continue;
       const int area = (auction.*bid)(resizer(mask), mask, bidders[mask].score, threshold);
       add_area(image, Merge::kAboveThreshold, mask, area);
     }
@@ -156,6 +172,7 @@ class Merger {
   const cpu::PerWorker<A> rows_;
   const cpu::PerWorker<Auction<A>> auctions_;
   const cpu::PerWorker<Bidder<A>> bidders_;
+  const cpu::PerWorker<int> order_;    // The masks that matter in a tile, as they bid.
   const cpu::PerWorker<int> claimed_;  // The pixels of a band, by the bits of their Claim.
 };
 

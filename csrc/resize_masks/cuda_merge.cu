@@ -7,7 +7,7 @@ namespace pyops::resize_masks {
 namespace {
 
 constexpr int kRowsPerWarp = 4, kTileRows = kRowsPerWarp * kWarps;
-constexpr int kRoundMasks = 2 * kThreads;  // So many are bounded before any of them is resized.
+constexpr int kRoundMasks = kThreads;  // So many are bounded before any of them is resized.
 // A tile has few cells, so a warp bounds several masks at once.
 constexpr int kLanesPerMask = 4, kBoundedRows = 3, kBoundedColumns = 5;
 
@@ -21,6 +21,7 @@ template <class A, int K>
 struct Shared {
   TileMemory<A, K> tile;
   Bidder<A> bidders[kRoundMasks];
+  int order[kRoundMasks];  // Those of them that matter, as they bid.
 };
 
 __device__ __forceinline__ void add_area(int64_t& area, int pixels) {
@@ -32,7 +33,18 @@ template <class A>
 class Auction {
  public:
   __device__ __forceinline__ explicit Auction(const Window& tile) : tile_(tile) {
-    for_each_pixel([&](int, int, Best<A, int>& best) { best = {-kInfinity<A>, 0}; });
+    for_each_pixel([&](int row, int column, TopBid<A, int>& best) {
+      // No bid beats NaN, so the places beyond the tile keep a claim that is not counted.
+      const bool is_pixel = row < tile.rows.size() && column < tile.columns.size();
+      best = is_pixel ? TopBid<A, int>::template none<A>() : TopBid<A, int>{kNaN<A>, -1};
+    });
+  }
+
+  // None of the thread's pixels has a lower best bid.
+  __device__ __forceinline__ A floor() {
+    A lowest = kInfinity<A>;
+    for_each_pixel([&](int, int, TopBid<A, int>& best) { lowest = std::fmin(lowest, best.value); });
+    return lowest;
   }
 
   // Makes the staged mask's bids. Returns how many of the thread's pixels are above the threshold.
@@ -53,9 +65,7 @@ class Auction {
       unrolled<kPixelsPerLane>(kPixelsPerLane, [&](int i) {
         const bool is_inside = logits.item[i] > threshold;
         if (is_inside) ++area;
-        const int claim = Claim::of(mask, is_inside).bits;
-        if (mask == 0) best_[j][i].index = claim;  // It wins where every bid is minus infinity.
-        best_[j][i].offer(score * levels.item[i], claim);
+        best_[j][i].offer(score * levels.item[i], Claim::of(mask, is_inside).bits);
       });
     });
     return area;
@@ -67,7 +77,7 @@ class Auction {
     unrolled<kRowsPerWarp>(kRowsPerWarp, [&](int j) {
       if (row_of(j) >= tile_.rows.size()) return;
       Vector<int, kPixelsPerLane> claims;
-      unrolled<kPixelsPerLane>(kPixelsPerLane, [&](int i) { claims.item[i] = best_[j][i].index; });
+      unrolled<kPixelsPerLane>(kPixelsPerLane, [&](int i) { claims.item[i] = best_[j][i].claim; });
       __syncwarp();
       aligned_cast<Vector<int, kPixelsPerLane>>(buffer)[lane_index()] = claims;
       __syncwarp();
@@ -86,17 +96,14 @@ class Auction {
   // Calls f(claim, pixels) in one lane for each Claim that the warp holds, and forgets them.
   template <class F>
   __device__ __forceinline__ void count_claims(F f) {
-    for_each_pixel([&](int row, int column, Best<A, int>& best) {
-      if (row >= tile_.rows.size() || column >= tile_.columns.size()) best.index = -1;
-    });
     while (true) {
       int highest = -1, pixels = 0;
       for_each_pixel(
-          [&](int, int, Best<A, int>& best) { highest = std::max(highest, best.index); });
+          [&](int, int, TopBid<A, int>& best) { highest = std::max(highest, best.claim); });
       highest = warp_max(highest);
       if (highest < 0) return;
-      for_each_pixel([&](int, int, Best<A, int>& best) {
-        if (best.index == highest) ++pixels, best.index = -1;
+      for_each_pixel([&](int, int, TopBid<A, int>& best) {
+        if (best.claim == highest) ++pixels, best.claim = -1;
       });
       pixels = warp_sum(pixels);
       if (lane_index() == 0) f(Claim{highest}, pixels);
@@ -117,7 +124,7 @@ class Auction {
   }
 
   Window tile_;
-  Best<A, int> best_[kRowsPerWarp][kPixelsPerLane];
+  TopBid<A, int> best_[kRowsPerWarp][kPixelsPerLane];
 };
 
 // The whole block fills in `bidders` for some `masks` of an image, and gets the new leader.
@@ -135,8 +142,7 @@ __device__ __forceinline__ Leader<A> bound_bids(const Params<A>& params,
     if (i < masks.size() && lane_index() % kLanesPerMask == 0) bidders[i].bids = logits;
   }
   __syncthreads();
-#pragma unroll 1
-  for (int i = threadIdx.x; i < masks.size(); i += kThreads) {
+  if (const int i = threadIdx.x; i < masks.size()) {
     const A score = params.merge.scores.template read<A>(image, masks.begin + i);
     bidders[i] =
         Bidder<A>::of(bidders[i].bids, score, params.merge.activation, params.tiling.threshold);
@@ -151,8 +157,35 @@ __device__ __forceinline__ Leader<A> bound_bids(const Params<A>& params,
   return {highest, -warp_max(-index)};
 }
 
+// The whole block lists the places in `bidders` of the `masks` that matter, and gets their number.
+template <class A>
+__device__ __forceinline__ int list_in_order(const Bidder<A>* bidders, Range masks,
+                                             Leader<A> leader, int* order) {
+  const int i = std::min(int(threadIdx.x), masks.size() - 1);
+  const Bidder<A> bidder = bidders[i];
+  int listed = 0, turn = 0;
+  bool is_listed = false;
+#pragma unroll 1
+  for (int first = 0; first < masks.size(); first += kWarp) {
+    const int lane = first + lane_index();
+    unsigned others = __ballot_sync(
+        kAllLanes, lane < masks.size() && bidders[lane].matters(masks.begin + lane, leader));
+    listed += __popc(others);
+    for (; others; others &= others - 1) {
+      const int other = first + __ffs(others) - 1;
+      if (bidders[other].precedes(other, bidder, i)) ++turn;
+      if (other == int(threadIdx.x)) is_listed = true;
+    }
+  }
+  if (is_listed) order[turn] = i;
+  __syncthreads();
+  return listed;
+}
+
 template <class A, int K>
-__global__ void __launch_bounds__(kThreads, sizeof(A) == 8 ? 2 : 4)
+__global__ void __launch_bounds__(kThreads, sizeof(A) == 8     ? 2
+                                            : K == kSingleTaps ? 5
+                                                               : 4)
     merge_tiles(const __grid_constant__ Params<A> params) {
   const Problem& problem = params.tiling.problem;
   const Merge& merge = params.merge;
@@ -167,24 +200,21 @@ __global__ void __launch_bounds__(kThreads, sizeof(A) == 8 ? 2 : 4)
     for (int round = 0; round < count; round += kRoundMasks) {
       const Range masks{round, std::min(round + kRoundMasks, count)};
       leader = bound_bids(params, resizer, image, masks, leader, shared.bidders);
-      for (int first = masks.begin; first < masks.end; first += kWarp) {
-        const int lane_mask = first + lane_index();
-        const bool matters =
-            lane_mask < masks.end && shared.bidders[lane_mask - round].matters(lane_mask, leader);
-        for (unsigned waiting = __ballot_sync(kAllLanes, matters); waiting;
-             waiting &= waiting - 1) {
-          const int mask = first + __ffs(waiting) - 1;
-          resizer.stage(image * count + mask);
-          const Bidder<A>& bidder = shared.bidders[mask - round];
-          const int lane_area =
-              auction.bid(resizer, mask, bidder.score, merge.activation, params.tiling.threshold);
-          if (bidder.may_be_inside) {
-            const int area = warp_sum(lane_area);
-            if (lane_index() == 0 && area > 0) {
-              add_area(merge.area(image, Merge::kAboveThreshold, mask), area);
-            }
-          }
-          __syncthreads();
+      const int listed = list_in_order(shared.bidders, masks, leader, shared.order);
+      A floor = auction.floor();
+      for (int turn = 0; turn < listed; ++turn) {
+        const int i = shared.order[turn], mask = round + i;
+        const Bidder<A>& bidder = shared.bidders[i];
+        // This is also the barrier after the last mask's rows have been read.
+        if (!__syncthreads_or(bidder.matters_above(floor))) continue;
+        resizer.stage(image * count + mask);
+        const int lane_area =
+            auction.bid(resizer, mask, bidder.score, merge.activation, params.tiling.threshold);
+        floor = auction.floor();
+        if (!bidder.may_be_inside) continue;
+        const int area = warp_sum(lane_area);
+        if (lane_index() == 0 && area > 0) {
+          add_area(merge.area(image, Merge::kAboveThreshold, mask), area);
         }
       }
       __syncthreads();  // Before the next round's bidders are written.

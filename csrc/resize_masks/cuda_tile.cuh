@@ -312,7 +312,7 @@ constexpr int kMaxMasksPerBlock = 2 * kWarps;
 inline int choose_masks_per_block(const Problem& problem) {
   const double tiles = double(problem.count()) * ceil_div(problem.height, kMaxTileRows) *
                        ceil_div(problem.width, kTileColumns);
-  if (tiles < kWarps * kEnoughBlocks / 2) return 1;
+  if (tiles < kEnoughBlocks) return 1;
   return tiles < 32 * kEnoughBlocks ? kWarps : kMaxMasksPerBlock;
 }
 

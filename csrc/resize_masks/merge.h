@@ -1,7 +1,8 @@
 // The arithmetic of merging masks, for host and device.
 //
 // A mask bids its score times its activation for each pixel, and the highest bid wins. Bounds on
-// the bids in a tile show that most masks can win nothing there, and those are not resized.
+// the bids in a tile show that most masks can win nothing there, and those are not resized. The
+// others bid in the order of their upper bounds, so that the first few often rule out the rest.
 #pragma once
 
 #include "resize_masks/math.h"
@@ -23,6 +24,27 @@ struct Claim {
   static PYOPS_INLINE Claim of(int mask, bool is_inside) { return {mask << 1 | int(is_inside)}; }
   PYOPS_INLINE int mask() const { return bits >> 1; }
   PYOPS_INLINE bool is_inside() const { return bits & 1; }
+};
+
+// A pixel's best bid so far and the bits of its Claim, for scalars or vectors. As in torch, the
+// first mask wins a tie and NaN is highest. Only masks that may bid NaN must come in their own
+// order.
+template <class V, class I>
+struct TopBid {
+  V value;
+  I claim;
+
+  template <class A>
+  static PYOPS_INLINE TopBid none() {
+    return {splat<V>(-kInfinity<A>), I{} + std::numeric_limits<int>::max()};
+  }
+
+  PYOPS_INLINE void offer(V bid, I bidder) {
+    const auto is_higher = (!(bid <= value)) & (value == value);
+    const auto wins = is_higher | ((bid == value) & (bidder < claim));
+    value = wins ? bid : value;
+    claim = wins ? bidder : claim;
+  }
 };
 
 // The highest of the masks' lowest bids in a tile, and the first mask that makes it.
@@ -50,6 +72,14 @@ struct Bidder {
   PYOPS_INLINE bool matters(int index, Leader<A> leader) const {
     return may_be_inside || bids.high > leader.value ||
            (bids.high == leader.value && index <= leader.index);
+  }
+
+  // The same, once no pixel's best bid is below `floor`.
+  PYOPS_INLINE bool matters_above(A floor) const { return may_be_inside || bids.high >= floor; }
+
+  // Whether this mask, number `index`, bids before another. Unknown bounds come first, in order.
+  PYOPS_INLINE bool precedes(int index, const Bidder& other, int other_index) const {
+    return bids.high > other.bids.high || (bids.high == other.bids.high && index < other_index);
   }
 };
 

@@ -42,6 +42,11 @@ def test_the_first_of_equals_wins(backend, activation, logit):
     assert merged.won_areas.tolist() == [35, 0, 0]
 
 
+def test_the_first_of_equals_wins_though_a_later_mask_bids_first(backend):
+    masks, scores = backend(torch.tensor([[[-2.0, -2]], [[-2, -1]]]), torch.ones(2))
+    assert pyops.merge_masks(masks, scores, (1, 2)).indices.tolist() == [[0, 1]]
+
+
 @pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf])
 def test_values_that_are_not_finite_rank_as_in_torch(backend, value):
     masks, scores = torch.randn(3, 4, 5, 9), torch.rand(3, 4)
