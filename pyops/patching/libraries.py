@@ -43,6 +43,8 @@ LIBRARIES = {
             "other models with deformable attention",
             "SegFormer, UperNet, DPT, BEiT and the other semantic segmenters",
             "the image processors of those, ViTPose, SAM and SAM 2",
+            "the image processors of Mask2Former, MaskFormer, OneFormer, EoMT and DETR",
+            "the image-segmentation and mask-generation pipelines",
         ),
     ),
     "detectron2": Library("0.6", "0.6", ("GeneralizedRCNN", "PanopticFPN", "RoI pooling modules")),

@@ -198,7 +198,8 @@ def test_unpatching_beneath_a_wrappers_class(example):
         """`fully_shard` mixes its own class into a module's in this way."""
 
     model = patched(example)
-    parts = swapped_parts(model)
+    # Python cannot mix a class into a pipeline's, whose first base is abstract.
+    parts = [part for part in swapped_parts(model) if "Pipeline" not in type(part).__name__]
     for part in parts:
         names = {"__module__": type(part).__module__}
         part.__class__ = type(f"Wrapped{type(part).__name__}", (Wrapper, type(part)), names)

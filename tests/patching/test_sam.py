@@ -80,5 +80,5 @@ def test_a_wrapping_processor_saves_pickles_and_unpatches(kind, tmp_path):
     assert saved[0] == saved[1] != {}
     copy = pickle.loads(pickle.dumps(patched))
     check((stock, copy), *arguments(kind), fused=True)
-    assert [entry.module for entry in pyops.unpatch(copy).changed] == ["image_processor"]
+    assert {entry.module for entry in pyops.unpatch(copy).changed} == {"image_processor"}
     check((stock, copy), *arguments(kind), fused=False)

@@ -15,6 +15,7 @@ from pyops.bench.cases import (
     mask_logits,
     nms,
     paste_masks,
+    post_processing,
     resize_masks,
     rle,
     roi_align,
@@ -54,4 +55,4 @@ def select(
     parts: Sequence[str] | None = None, image: Path | None = None, weights: Path | None = None
 ) -> list[Case]:
     models = [*detectors.cases(image, weights), *detection_transformers.CASES, *segmenters.CASES]
-    return named([*OPS, *evaluation.CASES, *models, *yolo.CASES], parts)
+    return named([*OPS, *evaluation.CASES, *models, *post_processing.CASES, *yolo.CASES], parts)

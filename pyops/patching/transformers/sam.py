@@ -75,11 +75,10 @@ def _sam2_masks(
     ]
 
 
-def _asked_for_logits(place: Place) -> str | None:
+def _is_asked_for_masks(place: Place) -> bool:
+    """The mask-generation pipeline asks only for logits, and has swaps of its own."""
     kinds = [base.__name__ for holder in place.holders for base in type(holder).__mro__]
-    if "MaskGenerationPipeline" in kinds:
-        return "this pipeline asks for the resized logits themselves"
-    return None
+    return "MaskGenerationPipeline" not in kinds
 
 
 _WHAT = "fused resize and threshold, unless binarize=False"
@@ -93,7 +92,7 @@ SWAPS = (
             ".post_process_masks",
             run=_sam_masks,
             bypasses=("torch.nn.functional.interpolate",),
-            skip=_asked_for_logits,
+            is_used=_is_asked_for_masks,
         )
         for file, kind in BACKENDS
     ],
@@ -103,6 +102,6 @@ SWAPS = (
         "transformers.models.sam2.image_processing_sam2.Sam2ImageProcessor.post_process_masks",
         run=_sam2_masks,
         bypasses=("torch.nn.functional.interpolate",),
-        skip=_asked_for_logits,
+        is_used=_is_asked_for_masks,
     ),
 )
