@@ -20,7 +20,7 @@ def processor(name):
 
 SEGMENTERS = [
     *["Segformer", "UperNet", "DPT", "Beit", "Data2VecVision"],
-    *["MobileNetV2", "MobileViT", "MobileViTV2"],
+    *["MobileNetV2", "MobileViT", "MobileViTV2", "Sapiens2", "Tipsv2Dpt"],
 ]
 
 
@@ -50,6 +50,20 @@ def segmenter(name="Segformer", classes=5):
         "DPT": lambda: {
             **vit,
             "backbone_out_indices": [0, 1, 2, 3],
+            "neck_hidden_sizes": [8] * 4,
+            "fusion_hidden_size": 8,
+        },
+        "Sapiens2": lambda: {
+            **vit,
+            "head_config": {"upsample_out_channels": [8], "conv_out_channels": [8]},
+        },
+        "Tipsv2Dpt": lambda: {
+            "backbone_config": {
+                **vit,
+                "model_type": "tipsv2_vision_model",
+                "out_indices": [1, 2, 3, 4],
+                "reshape_hidden_states": False,
+            },
             "neck_hidden_sizes": [8] * 4,
             "fusion_hidden_size": 8,
         },
