@@ -91,18 +91,18 @@ _model_case = partial(Case, is_model=True, is_default=False)
 _CASES = [
     _model_case(
         "deformable_detr",
-        "ResNet-50 inference at 384x512, seeded weights",
-        partial(inference, build=_deformable_detr, size=(384, 512)),
+        "ResNet-50 inference at 320x416, seeded weights",
+        partial(inference, build=_deformable_detr, size=(320, 416)),
     ),
     _model_case(
         "deformable_detr/training",
         "its training step at that size with 4 objects",
-        partial(training, build=_deformable_detr, targets=box_targets, size=(384, 512)),
+        partial(training, build=_deformable_detr, targets=box_targets, size=(320, 416)),
     ),
     _model_case(
         "mask2former/training",
-        "Swin-T training step at 384x384 with 4 objects, seeded weights",
-        partial(training, build=_mask2former, targets=mask_targets, size=(384, 384)),
+        "Swin-T training step at 320x320 with 4 objects, seeded weights",
+        partial(training, build=_mask2former, targets=mask_targets, size=(320, 320)),
     ),
     _model_case(
         "rt_detr/training",
