@@ -166,7 +166,7 @@ void for_all_batches(const Problem& original, Context& context, int scratch_per_
   A* zeros = context.scratch<A>(zero_count);
   std::fill_n(zeros, zero_count, A(0));
 
-  constexpr int kBatchesPerTask = 64;
+  constexpr int kBatchesPerTask = 16;
   const int64_t per_task = kBatchesPerTask * Batch<A>::max_queries(problem, problem.points());
   const int64_t pieces = ceil_div(problem.queries(), per_task), heads = problem.weights.size[2];
   const int64_t scratch_size = Batch<A>::capacity(problem) * scratch_per_point;
