@@ -130,16 +130,16 @@ void point_gradients(const Problem& problem, Context& context) {
 
 // Adds each query's gradient to its taps' sums, for kVectors vectors of channels from `channel` on.
 template <int kVectors, class A>
-[[gnu::noinline]] void scatter(const Batch<A> batch, int channel, A* sums) {
+[[gnu::noinline]] void scatter(Planes<A, true> sums, const Batch<A> batch, int channel) {
   using V = cpu::Vec<A>;
   int64_t point = 0;
-  for (int query = 0; query < batch.queries; ++query) {
+  for (int query = 0; query < batch.queries; ++query, sums.next_query()) {
     V grad[kVectors];
     batch.load_row(query, channel, grad);
     for (const int64_t end = point + batch.points; point < end; ++point) {
       PYOPS_UNROLL
       for (int tap = 0; tap < kTaps; ++tap) {
-        A* sum = sums + channel + batch.cells[tap][point] * batch.row_size;
+        A* sum = sums.address(batch.offsets[tap][point], channel);
         const V factor = cpu::broadcast(batch.factors[tap][point]);
         PYOPS_UNROLL
         for (int i = 0; i < kVectors; ++i, sum += cpu::kLanes<A>) {
@@ -177,16 +177,25 @@ std::vector<Share> share_out(const Problem& problem, int64_t wanted, int64_t max
   return shares;
 }
 
+// A task sums a share of one plane in its own memory, and then copies it out. With few taps that
+// copy would be most of the work, so if it can, a task sums a share of all an image's planes in
+// place.
 template <class A>
-void value_gradient(const Problem& problem, Context& context) {
-  const View value_grad = gradient_view(problem.value, problem.value_grad);
-  const int64_t planes = problem.images() * problem.heads();
-  const int64_t row_size = padded<A>(problem.channels());
+void value_gradient(const Problem& original, Context& context) {
+  const View value_grad = gradient_view(original.value, original.value_grad);
+  const int64_t row_size = padded<A>(original.channels());
+  const bool in_place = !is_dense(original) && row_size == original.channels() &&
+                        value_grad.dtype == acc_dtype(value_grad.dtype);
+  const Problem problem = in_place ? with_heads_as_queries(original) : original;
+  const int heads_together = in_place ? problem.heads() : 1;
+  const int64_t cell_size = heads_together * row_size;
+  const int64_t heads = problem.weights.size[2], planes = problem.images() * heads;
+
   // Padding a few channels must not multiply the memory of a large plane.
   constexpr int64_t kSmallPlane = 1 << 16;
   const int64_t max_cells =
       std::max(kSmallPlane, 2 * int64_t(problem.cells()) * problem.channels() / row_size);
-  const double cost = cost_of_taps<A>(problem) + 0.2 * planes * problem.cells() * row_size;
+  const double cost = cost_of_taps<A>(original) + 0.2 * planes * problem.cells() * cell_size;
   const int workers = cpu::Tasks(INT64_MAX, cost).workers();
   const bool evenly_shared = planes % workers == 0 || planes >= 4 * workers;
   const std::vector<Share> shares =
@@ -194,27 +203,34 @@ void value_gradient(const Problem& problem, Context& context) {
 
   int largest = 0;
   for (const Share& share : shares) largest = std::max(largest, share.cells.size());
-  const int64_t sums_size = (kSpareCells<A> + largest) * row_size;
+  const int64_t spare_size = kSpareCells<A> * cell_size;
+  const int64_t sums_size = spare_size + (in_place ? 0 : largest * cell_size);
   const cpu::Tasks tasks(planes * shares.size(), cost);
   const cpu::PerWorker<A> memory(context, tasks, sums_size + Batch<A>::size(problem));
   tasks.run([&](int64_t task, int worker) {
     const Share& share = shares[task % shares.size()];
-    const int64_t plane = task / shares.size(), image = plane / problem.heads();
-    const int head = int(plane % problem.heads());
-    A* sums = memory[worker] + kSpareCells<A> * row_size;
-    std::fill(memory[worker], sums + share.cells.size() * row_size, A(0));
+    const int64_t plane = task / shares.size(), image = plane / heads;
+    const int head = int(plane % heads);
+    A* spare_end = std::fill_n(memory[worker], spare_size, A(0));
+    A* first_sum = in_place ? value_grad.at<A>(image, share.cells.begin) : spare_end;
+    std::fill_n(first_sum, share.cells.size() * cell_size, A(0));
     if (!points_of(share.levels).empty()) {
+      Planes<A, true> sums(first_sum, cell_size, heads_together, int(row_size),
+                           {spare_end, cell_size});
       Batch<A> batch(problem, image, head, share.levels, memory[worker] + sums_size);
       batch.for_each(0, problem.queries(), [&] {
         if (!batch.find_taps(share.cells)) return;
+        sums.locate(batch);
+        if (in_place) sums.prefetch(batch);
         batch.read(problem.output, batch.rows, row_size);
         for_each_channel_run<A>(problem.channels(), [&]<int kVectors>(int channel) {
-          scatter<kVectors>(batch, channel, sums);
+          scatter<kVectors>(sums, batch, channel);
         });
       });
     }
+    if (in_place) return;
     HeadRows<A>(value_grad, image, head)
-        .write(share.cells.begin, share.cells.size(), sums, row_size);
+        .write(share.cells.begin, share.cells.size(), first_sum, row_size);
   });
 }
 

@@ -9,24 +9,34 @@
 
 namespace pyops::deformable_attention {
 
-// Where a kernel reads the taps of its queries. They take turns among `heads` planes that lie side
+// Where a kernel finds the taps of its queries. They take turns among `heads` planes that lie side
 // by side. With kWhole, each cell's channels fill whole vectors.
 template <class T, bool kWhole>
 class Planes {
  public:
-  // Taps that are off the map read `zeros`, which is at least heads * channels long.
-  Planes(const T* data, int64_t stride, int heads, int channels, const void* zeros)
-      : data_(data), stride_(stride), heads_(heads), channels_(channels), zeros_(zeros) {}
+  // Where the taps that are off the map go: spare cell i, which is negative, is at
+  // end + i * stride. It has heads * channels elements.
+  struct Spare {
+    void* end;
+    int64_t stride;
+  };
+
+  Planes(T* data, int64_t stride, int heads, int channels, Spare spare)
+      : data_(data), stride_(stride), heads_(heads), channels_(channels), spare_(spare) {}
 
   // Fills the batch's `offsets` from its `cells`, and turns to its first query.
   [[gnu::noinline]] void locate(const Batch<Acc<T>>& batch) {
     head_ = int(batch.first % heads_);
-    const uintptr_t stride = stride_ * sizeof(T), zeros = uintptr_t(zeros_) - uintptr_t(data_);
+    const uintptr_t stride = stride_ * sizeof(T), spare_stride = spare_.stride * sizeof(T);
+    const uintptr_t spare = uintptr_t(spare_.end) - uintptr_t(data_);
     const int64_t points = padded<Acc<T>>(int64_t(batch.queries) * batch.points);
     for (int tap = 0; tap < kTaps; ++tap) {
       const auto* __restrict cells = batch.cells[tap];
       uintptr_t* __restrict offsets = batch.offsets[tap];
-      for (int64_t i = 0; i < points; ++i) offsets[i] = cells[i] < 0 ? zeros : cells[i] * stride;
+      for (int64_t i = 0; i < points; ++i) {
+        const bool off_map = cells[i] < 0;
+        offsets[i] = (off_map ? spare : 0) + cells[i] * (off_map ? spare_stride : stride);
+      }
     }
   }
 
@@ -62,16 +72,22 @@ class Planes {
     }
   }
 
- private:
-  PYOPS_INLINE const T* address(uintptr_t offset, int channel) const {
-    return reinterpret_cast<const T*>(uintptr_t(data_ + head_ * channels_ + channel) + offset);
+  PYOPS_INLINE T* address(uintptr_t offset, int channel) const {
+    return reinterpret_cast<T*>(uintptr_t(data_ + head_ * channels_ + channel) + offset);
   }
 
-  const T* data_;
+ private:
+  T* data_;
   int64_t stride_;
   int heads_, channels_, head_ = 0;
-  const void* zeros_;
+  Spare spare_;
 };
+
+// Whether each cell has so many taps that it pays to work on a copy of one plane at a time.
+inline bool is_dense(const Problem& problem) {
+  constexpr double kMinTapsPerCell = 12;
+  return double(problem.queries()) * problem.points() * kTaps >= kMinTapsPerCell * problem.cells();
+}
 
 // A plane's cells lie a whole row of heads apart, often a power of two, so that they crowd into a
 // few sets of each cache. Planes whose cells are read often are therefore packed: copied, with
@@ -79,12 +95,6 @@ class Planes {
 template <class A>
 class PackedPlanes {
  public:
-  static bool are_worthwhile(const Problem& problem) {
-    constexpr double kMinReadsPerCell = 12;
-    return double(problem.queries()) * problem.points() * kTaps >=
-           kMinReadsPerCell * problem.cells();
-  }
-
   // With several planes for each worker, a worker packs the one it needs into its own memory, which
   // stays in its cache. With fewer, all are packed at once and shared.
   PackedPlanes(const Problem& problem, Context& context, int workers)
@@ -103,12 +113,12 @@ class PackedPlanes {
     });
   }
 
-  Planes<A, true> get(int64_t plane, int worker, const void* zeros) {
+  Planes<A, true> get(int64_t plane, int worker, void* zeros) {
     if (!shared_ && held_[worker] != plane) {
       held_[worker] = plane;
       pack(plane, worker, {0, problem_.cells()});
     }
-    return {first_cell(shared_ ? plane : worker), stride_, 1, int(stride_), zeros};
+    return {first_cell(shared_ ? plane : worker), stride_, 1, int(stride_), {zeros, 0}};
   }
 
  private:
@@ -136,32 +146,27 @@ double cost_of_taps(const Problem& problem) {
          (2 + vectors);
 }
 
-// A contiguous [N, Q, heads, last] tensor as [N, Q * heads, 1, last].
-inline View with_heads_as_queries(View view) {
-  view.size[1] *= view.size[2];
-  view.size[2] = 1;
-  view.stride[1] = view.stride[2];
-  return view;
+// The problem with each head of each query as a query of its own, which reads the next plane.
+inline Problem with_heads_as_queries(Problem problem) {
+  for (View* view : {&problem.locations, &problem.weights, &problem.output}) {
+    view->size[1] *= std::exchange(view->size[2], 1);
+    view->stride[1] = view->stride[2];
+  }
+  return problem;
 }
 
 // Calls f(problem, planes, batch, scratch) in parallel, for batches that cover every query and
 // whose taps have been located.
 //
 // Packed planes are worked through head by head. A value that is read in place is worked through
-// query by query if its heads are adjacent. `f` then gets a problem in which each head of each
-// query is a query of its own.
+// query by query if its heads are adjacent. `f` then gets the problem with heads as queries.
 template <class A, class F>
 void for_all_batches(const Problem& original, Context& context, int scratch_per_point, F f) {
   const View& value = original.value;
   const int channels = original.channels();
-  const bool packs = PackedPlanes<A>::are_worthwhile(original);
+  const bool packs = is_dense(original);
   const int heads_together = !packs && value.stride[2] == channels ? original.heads() : 1;
-  Problem problem = original;
-  if (heads_together > 1) {
-    for (View* view : {&problem.locations, &problem.weights, &problem.output}) {
-      *view = with_heads_as_queries(*view);
-    }
-  }
+  const Problem problem = heads_together > 1 ? with_heads_as_queries(original) : original;
   const int64_t zero_count = padded<A>(heads_together * channels);
   A* zeros = context.scratch<A>(zero_count);
   std::fill_n(zeros, zero_count, A(0));
@@ -190,11 +195,11 @@ void for_all_batches(const Problem& original, Context& context, int scratch_per_
     };
     if (packed) return run(packed->get(plane, worker, zeros));
     dispatch_storage<A>(value.dtype, [&]<class T>() {
-      const T* data = value.at<T>(image, 0, head);
+      T* data = value.at<T>(image, 0, head);
       if (channels % cpu::kLanes<A> == 0) {
-        return run(Planes<T, true>(data, value.stride[1], heads_together, channels, zeros));
+        return run(Planes<T, true>(data, value.stride[1], heads_together, channels, {zeros, 0}));
       }
-      run(Planes<T, false>(data, value.stride[1], heads_together, channels, zeros));
+      run(Planes<T, false>(data, value.stride[1], heads_together, channels, {zeros, 0}));
     });
   });
 }

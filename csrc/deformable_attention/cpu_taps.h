@@ -159,7 +159,7 @@ class Batch {
   int64_t row_size;  // The channels, padded to whole vectors.
   A *locations, *weights;
   Index* cells[kTaps];
-  uintptr_t* offsets[kTaps];  // The same in bytes, for the kernels that read the value.
+  uintptr_t* offsets[kTaps];  // Where those cells are, in bytes.
   A* factors[kTaps];          // Each tap's bilinear weight times its point's attention weight.
   A* rows;                    // Room for each query's result or its gradient: [queries, row_size].
 

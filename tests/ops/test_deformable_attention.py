@@ -54,6 +54,7 @@ SIZES = {
     "wide_head": {"heads": 1, "channels": 150, "queries": 20},
     "many_queries": {"queries": 600, "heads": 1, "channels": 16},
     "few_queries": {"queries": 1, "channels": 20, "shapes": [(30, 40), (2, 1)]},
+    "decoder": {"queries": 9, "channels": 32, "shapes": [(20, 30), (10, 15)]},
     "many_points": {"points": 70, "queries": 3},
     "many_levels": {"shapes": [(2, 3), (3, 1)] * 20, "points": 1},
     "piled": {"queries": 200, "spread": 0.02},
@@ -142,9 +143,10 @@ def test_taps_off_a_map_do_not_read_its_neighbours(backend, queries):
 
 @real_backends
 @pytest.mark.parametrize("heads", [1, 3, 8])
-def test_same_bits_however_the_work_is_shared(backend, heads):
+@pytest.mark.parametrize("queries", [300, 1500])
+def test_same_bits_however_the_work_is_shared(backend, heads, queries):
     shapes = [(40, 50), (20, 25)]
-    tensors = backend(*inputs(shapes, images=1, queries=1500, heads=heads, channels=16))
+    tensors = backend(*inputs(shapes, images=1, queries=queries, heads=heads, channels=16))
     with threads(1):
         expected = ours(tensors, shapes)
     for count in 2, 7:
