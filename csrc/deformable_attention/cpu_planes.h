@@ -4,6 +4,7 @@
 
 #include <optional>
 
+#include "common/cpu/copy.h"
 #include "common/cpu/parallel.h"
 #include "deformable_attention/cpu_taps.h"
 
@@ -91,7 +92,7 @@ inline bool is_dense(const Problem& problem) {
 
 // A plane's cells lie a whole row of heads apart, often a power of two, so that they crowd into a
 // few sets of each cache. Planes whose cells are read often are therefore packed: copied, with
-// their channels padded to whole vectors.
+// their channels padded to whole vectors. So are planes whose channels are not adjacent.
 template <class A>
 class PackedPlanes {
  public:
@@ -127,8 +128,18 @@ class PackedPlanes {
   A* first_cell(int64_t slot) const { return memory_ + slot * size_; }
 
   void pack(int64_t plane, int64_t slot, Range cells) const {
-    HeadRows<A>(problem_.value, plane / problem_.heads(), int(plane % problem_.heads()))
-        .read(cells.begin, cells.size(), first_cell(slot) + cells.begin * stride_, stride_);
+    const View& value = problem_.value;
+    const int64_t image = plane / problem_.heads();
+    const int head = int(plane % problem_.heads());
+    A* target = first_cell(slot) + cells.begin * stride_;
+    if (has_adjacent_channels(value)) {
+      return HeadRows<A>(value, image, head).read(cells.begin, cells.size(), target, stride_);
+    }
+    dispatch_storage<A>(value.dtype, [&]<class T>() {
+      cpu::copy_matrix<T, A>(
+          {value.at<T>(image, cells.begin, head), value.stride[1], value.stride[3]},
+          {target, stride_, 1}, cells.size(), problem_.channels(), stride_);
+    });
   }
 
   const Problem& problem_;
@@ -164,7 +175,7 @@ template <class A, class F>
 void for_all_batches(const Problem& original, Context& context, int scratch_per_point, F f) {
   const View& value = original.value;
   const int channels = original.channels();
-  const bool packs = is_dense(original);
+  const bool packs = is_dense(original) || !has_adjacent_channels(value);
   const int heads_together = !packs && value.stride[2] == channels ? original.heads() : 1;
   const Problem problem = heads_together > 1 ? with_heads_as_queries(original) : original;
   const int64_t zero_count = padded<A>(heads_together * channels);

@@ -18,7 +18,8 @@ struct Level {
 // queries * points and heads * channels are each at most 2^30, and channels at most 2^24. Tensors
 // are aligned only to their elements.
 struct Problem {
-  // [N, cells, heads, channels]. Channels are adjacent, and the other strides are arbitrary.
+  // [N, cells, heads, channels]. Channels are adjacent, or for CPU kernels cells may be instead.
+  // The other strides are arbitrary.
   View value;
   // [N, queries, heads, 2 * points] as (x, y), and [N, queries, heads, points]. Both are
   // contiguous, and each has the value's type T or else Acc<T>.
@@ -46,6 +47,10 @@ struct Problem {
   PYOPS_INLINE int64_t queries() const { return weights.size[1]; }
   PYOPS_INLINE int points() const { return int(weights.size[3]); }
 };
+
+inline bool has_adjacent_channels(const View& value) {
+  return value.size[3] <= 1 || value.stride[3] == 1;
+}
 
 void forward(const Problem& problem, Context& context);
 void backward(const Problem& problem, Context& context);

@@ -62,7 +62,8 @@ class CheckedProblem {
                   ShapeOf{value});
     call_.require(view.size[3] <= kMaxChannels, "value must have D of at most ", kMaxChannels,
                   ", got shape ", ShapeOf{value});
-    if (view.size[3] > 1 && view.stride[3] != 1) {
+    const bool kernel_transposes = !backend::kAsynchronous && view.stride[1] == 1;
+    if (!has_adjacent_channels(view) && !kernel_transposes) {
       view = call_.view(call_.copy(value, view.dtype), "value", 4, kAxes);
     }
     problem.value = view;

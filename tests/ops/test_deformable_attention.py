@@ -154,6 +154,15 @@ def test_same_bits_however_the_work_is_shared(backend, heads, queries):
             assert_same(ours(tensors, shapes), expected)
 
 
+@pytest.mark.parametrize("order", [(0, 2, 3, 1), (0, 2, 1, 3), (1, 0, 2, 3)], ids=str)
+@pytest.mark.parametrize("heads", [1, 8])
+def test_a_decoders_value_in_other_orders(backend, order, heads):
+    shapes = [(30, 41), (7, 5)]
+    value, *points = backend(*inputs(shapes, images=1, queries=200, heads=heads, channels=32))
+    moved = value.permute(order).contiguous().movedim((0, 1, 2, 3), order)
+    assert_same(ours([moved, *points], shapes), ours([value, *points], shapes))
+
+
 @pytest.mark.parametrize("empty", ["images", "queries", "heads", "channels", "points"])
 def test_empty_inputs(backend, empty):
     tensors = backend(*inputs(**{empty: 0}))
