@@ -80,19 +80,37 @@ PYOPS_FLATTEN Bounds<A> Resizer<A>::bounds() const {
 }
 
 template <class A>
-PYOPS_FLATTEN void Resizer<A>::read(const Line<A>& line, int slot) const {
+template <class T, class Mix>
+void Resizer<A>::fill_row(int slot, Mix mix) const {
   A* const target = narrow_.at(slot, 0);
-  const int64_t begin = region_.cells.columns.begin, end = region_.cells.columns.end;
+  const int64_t end = region_.cells.columns.end;
+  int64_t x = region_.cells.columns.begin;
+  for (; x + L <= end; x += L) {
+    cpu::store(target + x, mix([=](const T* row) { return cpu::load(row + x); }));
+  }
+  if (x == end) return;
+  cpu::store(target + x, mix([=](const T* row) { return cpu::load_up_to(row + x, end - x); }));
+}
+
+template <class A>
+PYOPS_FLATTEN void Resizer<A>::copy_rows(int first) const {
+  const int count = std::min(kBatch, region_.cells.rows.end - first);
+  dispatch_mask_type<A>(dtype_, [&]<class T>(T) {
+    for (int i = 0; i < count; ++i) {
+      const T* const row = static_cast<const T*>(mask_) + (first + i) * row_step_;
+      fill_row<T>(i, [=](auto load) { return load(row); });
+    }
+  });
+}
+
+template <class A>
+PYOPS_FLATTEN void Resizer<A>::mix_rows(int first) const {
+  const int count = std::min(kBatch, region_.pixels.rows.end - first);
   dispatch_mask_type<A>(dtype_, [&]<class T>(T) {
     const auto row_at = [&](int cell) { return static_cast<const T*>(mask_) + cell * row_step_; };
-    with_mix(line, row_at, [=](auto mix) {
-      int64_t x = begin;
-      for (; x + L <= end; x += L) {
-        cpu::store(target + x, mix([=](const T* row) { return cpu::load(row + x); }));
-      }
-      if (x == end) return;
-      cpu::store(target + x, mix([=](const T* row) { return cpu::load_up_to(row + x, end - x); }));
-    });
+    for (int i = 0; i < count; ++i) {
+      with_mix(plan_.rows[first + i], row_at, [&](auto mix) { fill_row<T>(i, mix); });
+    }
   });
 }
 

@@ -69,27 +69,27 @@ class Resizer {
   // Calls f(y, logits_at) for each row of the region. logits_at(x) is the vector of logits from
   // column x on, whose lanes beyond the region may hold anything.
   template <class F>
-  void for_each_row(F f) const {
+  [[gnu::noinline]] PYOPS_FLATTEN void for_each_row(F f) const {
     const Range rows = region_.pixels.rows, cell_rows = region_.cells.rows;
-    if (plan_.max_row_span > kBatch || std::ssize(plan_.rows) <= plan_.image.cells.rows.size()) {
-      for (int y = rows.begin; y < rows.end; y += kBatch) {
-        const int count = std::min(kBatch, rows.end - y);
-        for (int i = 0; i < count; ++i) read(plan_.rows[y + i], i);
-        resize_across(0);
-        for (int i = 0; i < count; ++i) visit(y + i, Line<A>::only(i), 0, f);
-      }
-      return;
-    }
-    int next = cell_rows.begin;  // The first mask row of the batch after those that are held.
+    const bool mixes_first =
+        plan_.max_row_span > kBatch || std::ssize(plan_.rows) <= plan_.image.cells.rows.size();
+    const Line<A>* const lines = plan_.rows.data();
+    // The wide rows are a ring, which starts with the region's first row of cells or of pixels.
+    const int first = mixes_first ? rows.begin : cell_rows.begin;
+    const auto slot = [=](int row) { return unsigned(row - first) % kHeldRows; };
+    const auto row_at = [=, wide = wide_](int row) { return wide.at(slot(row), 0); };
+    int next = first;  // The first row of the batch after those that are held.
     for (int y = rows.begin; y < rows.end; ++y) {
-      const Range cells = plan_.rows[y].cells();
-      for (; next < cells.end; next += kBatch) {
-        if (next + kBatch <= cells.begin) continue;
-        const int count = std::min(kBatch, cell_rows.end - next);
-        for (int i = 0; i < count; ++i) read(Line<A>::only(next + i), i);
-        resize_across((next - cell_rows.begin) % kHeldRows);
+      const Line<A> finished = Line<A>::only(y);
+      const Line<A>& line = mixes_first ? finished : lines[y];
+      for (const Range needed = line.cells(); next < needed.end; next += kBatch) {
+        if (next + kBatch <= needed.begin) continue;
+        mixes_first ? mix_rows(next) : copy_rows(next);
+        resize_across(slot(next));
       }
-      visit(y, plan_.rows[y], cell_rows.begin, f);
+      with_mix(line, row_at, [&](auto mix) {
+        f(y, [=](int64_t x) { return mix([=](const A* row) { return cpu::load(row + x); }); });
+      });
     }
   }
 
@@ -100,23 +100,18 @@ class Resizer {
   }
   static int64_t wide_pitch(const Problem& problem) { return (ceil_div(problem.width, L) + 1) * L; }
 
-  // Mixes mask rows into narrow row `slot`.
-  void read(const Line<A>& line, int slot) const;
+  // Fills the narrow rows with a batch of the mask's rows, from `first` on.
+  void copy_rows(int first) const;
+
+  // Fills them with the mixes of mask rows that make a batch of the image's rows.
+  void mix_rows(int first) const;
+
+  // Fills narrow row `slot` with mix(load), where load(row) reads some cells of a mask row.
+  template <class T, class Mix>
+  void fill_row(int slot, Mix mix) const;
 
   // Resizes the narrow rows across, into the wide rows from `slot` on.
   void resize_across(int slot) const;
-
-  // The wide rows are a ring, which starts with mask row `first_cell`.
-  template <class F>
-  [[gnu::noinline]] PYOPS_FLATTEN void visit(int y, const Line<A>& line, int first_cell,
-                                             const F& f) const {
-    const auto row_at = [&](int cell) {
-      return wide_.at(unsigned(cell - first_cell) % kHeldRows, 0);
-    };
-    with_mix(line, row_at, [&](auto mix) {
-      f(y, [=](int64_t x) { return mix([=](const A* row) { return cpu::load(row + x); }); });
-    });
-  }
 
   const Plan<A>& plan_;
   const Region<A>& region_;

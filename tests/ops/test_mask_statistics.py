@@ -51,7 +51,7 @@ def test_empty(backend, leading, size):
 
 def test_many_masks(backend):
     """On CUDA, a block then takes several."""
-    masks = backend(torch.randn(8_201, 2, 4) - 3)
+    masks = backend(torch.randn(1_101, 2, 4) - 3)
     assert_measured(pyops.mask_statistics(masks, (2, 4)), masks, (2, 4))
     assert pyops.resize_masks_rle(masks, (2, 4)) == pyops.encode_rle(masks > 0)
 

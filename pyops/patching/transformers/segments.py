@@ -60,18 +60,22 @@ def just_below(threshold: float, masks: Tensor) -> float:
     return rounded.nextafter(rounded.new_tensor(-torch.inf)).item()
 
 
-def probabilities(masks: Tensor, size: Size | None) -> Tensor:
+def probabilities(
+    masks: Tensor, size: Size | None, layout: torch.memory_format = torch.contiguous_format
+) -> Tensor:
     """The sigmoid of [N, h, w] logits, after a resize if there is a `size`."""
     if size is None:
         return masks.sigmoid()
-    return F.interpolate(masks[None], size, mode="bilinear")[0].sigmoid_()
+    return F.interpolate(masks[None].contiguous(memory_format=layout), size, mode="bilinear")[
+        0
+    ].sigmoid_()
 
 
 def class_maps(class_logits: Tensor, masks: Tensor, size: Size | None) -> Tensor:
     """Each class's score at each pixel, [C, h, w], from one image's queries."""
-    if size is not None and masks.is_cpu:  # Torch resizes channels-last maps three times as fast.
-        masks = masks[None].contiguous(memory_format=torch.channels_last)[0]
-    levels = probabilities(masks, size)
+    # On a CPU, torch resizes channels-last maps three times as fast.
+    layout = torch.channels_last if masks.is_cpu else torch.contiguous_format
+    levels = probabilities(masks, size, layout)
     maps = class_logits.softmax(-1)[:, :-1].T @ levels.flatten(1)
     return maps.unflatten(1, levels.shape[1:])
 
