@@ -48,6 +48,8 @@ def _check_options(name: str, options: dict[str, Any]) -> None:
         registry.refuse_options(name, options.keys() & {"val_proposals"})
     general = {"model_options", "crop", "seed", *_GRADIENTS_ONLY}
     registry.require_options_apply(name, options.keys() - general)
+    if "init" in options and options.get("model_options", {}).get("weights"):
+        raise ValueError("--init gives the first weights, so leave out --set weights")
     counts = options.keys() & {"steps", "batch_size", "validate_every", "crop"}
     at_least(1, **{key: options[key] for key in counts})
     at_least(0, learning_rate=options.get("learning_rate", 0))

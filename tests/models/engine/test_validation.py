@@ -119,6 +119,7 @@ def test_the_python_interface_and_its_lines(tmp_path):
         ("fcn", ["--val-items=9:"], "none in 9:"),
         ("fcn", ["--val-items=4:", "--val-proposals=a"], "no use for --val-proposals"),
         ("fcn", ["--init=absent"], "absent could not be read"),
+        ("ssd", ["--init=a", "--set=weights=b"], "leave out --set weights"),
         ("kmeans", ["--val-items=4:"], "no use for --val-items"),
     ],
 )
