@@ -82,7 +82,7 @@ def test_mask_rcnn_scores_the_same_with_torchvisions_ops(tmp_path):
 
     assert scores(run, changed(data, renumber))["scores"] == pytest.approx(found)
     changed(data, lambda content: [own.update(name="cat") for own in content["categories"]])
-    assert "has none of the categories [red]" in failing("eval", run, *data)
+    assert "has none of the model's categories, [red]" in failing("eval", run, *data)
 
 
 def test_keypoint_rcnn(tmp_path):
@@ -119,11 +119,11 @@ def test_a_resumed_detector_samples_the_same_boxes(tmp_path, monkeypatch):
         ("yolo", None, ["--class-names=dog"], "has no category named 'dog'"),
         ("yolo", None, ["--proposals=a.json"], "yolo has no use for --proposals"),
         ("yolo", None, ["--set=size=128"], "size comes from --crop"),
-        ("yolo", {"bbox": [0, 0, -5, 5]}, [], "an annotation of 0.png is not in COCO's format"),
+        ("yolo", {"bbox": [0, 0, -5, 5]}, [], "has a negative width or height"),
         ("yolo", {"iscrowd": 1}, [], "has no object to learn"),
-        ("mask_rcnn", {"segmentation": []}, [], "it has a box and no outline"),
-        ("keypoint_rcnn", None, [], "must have one category with keypoints"),
-        ("panoptic", None, [], "lacks 'segments_info'"),
+        ("mask_rcnn", {"segmentation": []}, [], "it has no outline or mask"),
+        ("keypoint_rcnn", None, [], "no annotation has keypoints"),
+        ("panoptic", None, [], "it has no segments_info"),
         ("fast_rcnn", None, ["--proposals=absent.json"], "absent.json"),
         ("ssd", None, ["--set=weights=a.pth"], "backbone must be one of ssd300_vgg16"),
         ("sam", None, [], "sam needs no training"),

@@ -54,11 +54,8 @@ def test_a_segmenter_from_cocos_outlines(tmp_path):
     run = trained(tmp_path, "unet", data, *FAST, steps=50)
     assert scores(run, data)["scores"]["mean_iou"] > 0.8
     table = succeeding("eval", run, *data, "--confusion-matrix", tmp_path / "matrix.png")
-    assert [line.split()[0] for line in table.splitlines()[1:4]] == [
-        "background",
-        "[red]",
-        "$\\green$",
-    ]
+    rows = table[table.index("\nname ") :].splitlines()[2:5]
+    assert [row.split()[0] for row in rows] == ["background", "[red]", "$\\green$"]
     assert len(Image.open(tmp_path / "matrix.png").getcolors(2**16)) > 10
 
 
