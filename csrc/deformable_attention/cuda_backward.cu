@@ -13,15 +13,15 @@ using namespace cuda;
 // This lane's part of the dot products of one point.
 template <class T>
 __device__ __forceinline__ PerTap<Acc<T>> multiply(const Rows<T>& values, PerTap<int> cells,
-                                                   const Channels<T>& grad) {
+                                                   const LoadedChannels<T>& grad) {
   using A = Acc<T>;
   PerTap<A> dots = {};
 #pragma unroll
   for (int tap = 0; tap < kTaps; ++tap) {
-    const Channels<T> row = values[cells.item[tap]];
+    const LoadedChannels<T> row = values[cells.item[tap]];
 #pragma unroll
     for (int c = 0; c < kLaneChannels; ++c) {
-      dots.item[tap] = multiply_add(A(row.item[c]), A(grad.item[c]), dots.item[tap]);
+      dots.item[tap] = multiply_add(row[c], grad[c], dots.item[tap]);
     }
   }
   return dots;
@@ -74,7 +74,7 @@ __device__ __forceinline__ Taps<Acc<T>> find_dots(const Problem& problem, const 
     const int channel = slab + member_index() * kLaneChannels;
     const Rows<T> values(problem.value, query.head, channel);
     const Rows<T> grads(problem.output, query.head, channel);
-    const Channels<T> grad = grads[query.exists ? query.index : kNoRow];
+    const LoadedChannels<T> grad = grads[query.exists ? query.index : kNoRow];
     const PerTap<A> sums = sum_parts<kGroupSize, A>(
         0, count, [&](int point) { return multiply(values, group_cells[point], grad); });
 #pragma unroll

@@ -40,7 +40,7 @@ struct Params {
 // Calls use(position, load(position)) for a block's `positions`.
 template <class Load, class Use>
 __device__ __forceinline__ void for_each_position(Range positions, Load load, Use use) {
-  constexpr int N = 4;  // Loads in flight.
+  constexpr int N = 4;  // A thread's loads in flight.
   int position = positions.begin + threadIdx.x;
 #pragma unroll 1
   for (; position + (N - 1) * kThreads < positions.end; position += N * kThreads) {
@@ -110,7 +110,7 @@ class List {
 
   __device__ __forceinline__ int* chunk_counts() const { return counts() + chunk_index_ * kDigits; }
 
-  __device__ __forceinline__ Range* ranges() const {
+  __device__ __forceinline__ BinRange* ranges() const {
     return params_.bins.ranges.of_block() + first_bin(level_.start, level_index_);
   }
 
@@ -128,9 +128,12 @@ class List {
   }
 
   __device__ __forceinline__ void clear_ranges() const {
-    const int step = params_.chunks * kThreads;
-    for (int bin = chunk_index_ * kThreads + threadIdx.x; bin < miss_key(); bin += step) {
-      ranges()[bin] = {};
+    // Two at a time. A level's bins start at an even index, and have room for an even number.
+    auto* const pairs = aligned_cast<Vector<BinRange, 2>>(ranges());
+    const int count = ceil_div(miss_key(), 2), step = params_.chunks * kThreads;
+#pragma unroll 1
+    for (int i = chunk_index_ * kThreads + threadIdx.x; i < count; i += step) {
+      store_whole(pairs + i, {});
     }
   }
 

@@ -29,6 +29,9 @@ struct alignas(16) BinnedPoint {
   int query;
 };
 
+// Aligned, so that it moves in one access.
+struct alignas(8) BinRange : Range {};
+
 // Work that follows the number of points is handed out in windows of a head's sorted list.
 constexpr int kWindow = 32;
 constexpr unsigned kNoBin = 0xffffffff;
@@ -45,7 +48,7 @@ struct PerHead {
 template <class A>
 struct Bins {
   PerHead<BinnedPoint<A>> points;  // Those that miss the map are in no bin, and are not written.
-  PerHead<Range> ranges;           // Each bin's positions in `points`.
+  PerHead<BinRange> ranges;           // Each bin's positions in `points`.
   PerHead<unsigned> window_bins;   // The bin of each window's first point, or kNoBin.
 
   Bins(const Problem& problem, int batch_size, Context& context) {
@@ -53,7 +56,7 @@ struct Bins {
     ranges.size = first_bin(problem.cells(), problem.level_count);
     window_bins.size = count_windows(problem);
     points.data = context.scratch<BinnedPoint<A>>(batch_size * points.size);
-    ranges.data = context.scratch<Range>(batch_size * ranges.size);
+    ranges.data = context.scratch<BinRange>(batch_size * ranges.size);
     window_bins.data = context.scratch<unsigned>(batch_size * window_bins.size);
   }
 

@@ -53,7 +53,7 @@ constexpr int kSlotsInFlight = 2;
 template <class T, class A>
 __device__ __forceinline__ void add_slots(const SharedTerms<A>& terms, int first_slot,
                                           const Rows<T>& rows, Channels<A>& sums) {
-  Channels<T> loaded[kSlotsInFlight][kTaps];
+  LoadedChannels<T> loaded[kSlotsInFlight][kTaps];
 #pragma unroll
   for (int i = 0; i < kSlotsInFlight; ++i) {
     const PerTap<int> indices = terms.rows[first_slot + i];
@@ -68,8 +68,7 @@ __device__ __forceinline__ void add_slots(const SharedTerms<A>& terms, int first
   }
 }
 
-// Starts a group for each of `groups` items of each head in `params.heads`.
-// A group has a `Shared` of shared memory.
+// Starts `groups` groups for each head in `params.heads`. Each has a `Shared` of shared memory.
 template <class Shared, class Params>
 void launch_groups(Context& context, void (*kernel)(Params), int64_t groups, const Params& params) {
   cuda::launch(context, kernel, ceil_div(groups, kBlockGroups), params.heads.size(), kBlockThreads,

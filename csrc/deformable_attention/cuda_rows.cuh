@@ -16,6 +16,27 @@ constexpr int kNoRow = -1;
 template <class T>
 using Channels = cuda::Vector<T, kLaneChannels>;
 
+// A lane's channels as they come from memory. Sixteen-bit ones stay in pairs until they are used.
+// Otherwise the compiler unpacks them beside each load, and then only one load is in flight.
+template <class T>
+struct LoadedChannels {
+  using Word = std::conditional_t<sizeof(T) == 2, uint32_t, T>;
+  static constexpr int kWords = sizeof(Channels<T>) / sizeof(Word);
+
+  cuda::Vector<Word, kWords> words;
+
+  __device__ __forceinline__ Acc<T> operator[](int channel) const {
+    if constexpr (std::is_same_v<T, BFloat16>) {
+      const uint32_t pair = words.item[channel / 2];
+      return bit_cast<float>(channel % 2 ? pair & 0xffff0000 : pair << 16);
+    } else if constexpr (std::is_same_v<T, Half>) {
+      return bit_cast<Half>(uint16_t(words.item[channel / 2] >> channel % 2 * 16));
+    } else {
+      return words.item[channel];
+    }
+  }
+};
+
 PYOPS_INLINE int pad_channels(int channels) {
   return ceil_div(channels, kLaneChannels) * kLaneChannels;
 }
@@ -38,9 +59,9 @@ class Rows {
       : Rows(view.at<T>(head.image, 0, head.head), view.stride[1], channel, int(view.size[3])) {}
 
   // kNoRow is not read, and gives zeros.
-  __device__ __forceinline__ Channels<T> operator[](int row) const {
+  __device__ __forceinline__ LoadedChannels<T> operator[](int row) const {
     if (row == kNoRow || !has_channels_) return {};
-    return cuda::load_vector<kLaneChannels>(cuda::add_bytes(first_, offset_of(row)));
+    return *cuda::aligned_cast<const LoadedChannels<T>>(cuda::add_bytes(first_, offset_of(row)));
   }
 
  private:
@@ -61,10 +82,10 @@ class Rows {
 };
 
 template <class A, class T>
-__device__ __forceinline__ void add_row(Channels<A>& sums, A weight, const Channels<T>& row) {
+__device__ __forceinline__ void add_row(Channels<A>& sums, A weight, const LoadedChannels<T>& row) {
 #pragma unroll
   for (int c = 0; c < kLaneChannels; ++c) {
-    sums.item[c] = multiply_add(weight, A(row.item[c]), sums.item[c]);
+    sums.item[c] = multiply_add(weight, row[c], sums.item[c]);
   }
 }
 

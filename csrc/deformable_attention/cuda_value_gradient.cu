@@ -20,8 +20,8 @@ using namespace cuda;
 
 // A batch's working memory, unless one head needs more. Its bins take about as much again.
 constexpr int64_t kMaxWorkingBytes = 128 << 20;
-// About twice what a large GPU runs at once.
-constexpr int kEnoughGroups = 1 << 15;
+// About what a large GPU runs at once.
+constexpr int kEnoughGroups = 12288;
 
 template <class A>
 struct Params {
@@ -82,7 +82,7 @@ __device__ __forceinline__ void add_points(const BinnedPoint<A>* points, Range p
     point = point_at(points, positions.begin + member, positions.end);
 
     const PerTap<int> queries[] = {terms.rows[0], terms.rows[1]};
-    Channels<T> loaded[kGroupSize];
+    LoadedChannels<T> loaded[kGroupSize];
 #pragma unroll
     for (int i = 0; i < kGroupSize; ++i) loaded[i] = grads[queries[i / kTaps].item[i % kTaps]];
 #pragma unroll
@@ -103,7 +103,7 @@ __global__ void __launch_bounds__(kBlockThreads, blocks_per_sm<T>(3))
   const int window = group_index(), channels = pad_channels(params.problem.channels());
   const unsigned bin_index =
       window < bins.window_bins.size ? bins.window_bins.of_block()[window] : kNoBin;
-  const Range bin = bin_index == kNoBin ? Range{} : bins.ranges.of_block()[bin_index];
+  const Range bin = bin_index == kNoBin ? BinRange{} : bins.ranges.of_block()[bin_index];
   const bool has_piece = is_crowded(bin) && Pieces(bin).numbers().contains(window);
   if (!__any_sync(kAllLanes, has_piece)) return;
   const Range positions = has_piece ? Pieces(bin).positions(window) : Range{};
@@ -128,9 +128,9 @@ __device__ __forceinline__ PerTap<Range> find_bins(const Params<A>& params, int 
   if (level.width == 0) return {};  // The shapes were refused.
   const int y = unsigned(cell - level.start) / level.width;
   const int x = cell - level.start - y * level.width;
-  const Range* const ranges = params.bins.ranges.of_block() + first_bin(level.start, level_index);
-  const Range* const below = ranges + bin_at(level, y, x);
-  const Range* const above = ranges + bin_at(level, y - 1, x);
+  const BinRange* const ranges = params.bins.ranges.of_block() + first_bin(level.start, level_index);
+  const BinRange* const below = ranges + bin_at(level, y, x);
+  const BinRange* const above = ranges + bin_at(level, y - 1, x);
   return {below[0], below[-1], above[0], above[-1]};
 }
 
@@ -242,7 +242,7 @@ void gather(const Problem& problem, const LevelTable& levels, Context& context) 
     launch_groups<SharedTerms<A>>(context, sum_pieces<T>, windows, params);
     const int64_t cells = problem.cells();
     const int64_t group_cells =
-        std::clamp<int64_t>(heads.size() * cells / kEnoughGroups, 1, kGroupSize);
+        std::min<int64_t>(ceil_div(heads.size() * cells, kEnoughGroups), kGroupSize);
     launch_groups<CellsMemory<A>>(context, gather_cells<T>, ceil_div(cells, group_cells), params);
   });
 }
