@@ -32,6 +32,7 @@ struct Params {
   PerHead<int> counts;     // [levels, chunks, kDigits].
   int chunks, chunk_size;
   Divisor by_chunks;
+  bool is_one_tile;  // Whether every list is. Then the entries stay in shared memory.
   // Step 2 * pass counts digits, and the next moves entries. The first step also makes the entries,
   // and the one after the last pass fills the bins.
   Range steps;
@@ -101,6 +102,7 @@ class List {
   }
 
   __device__ __forceinline__ Entry* entries(int pass) const {
+    if (params_.is_one_tile) return shared_memory<Entry>(sizeof(Shared)) + pass % 2 * kTile;
     return params_.entries.of_block() + pass % 2 * params_.bins.points.size + first_position();
   }
 
@@ -256,16 +258,18 @@ void sort_into_bins(const Problem& problem, const LevelTable& levels, const Head
   const int longest = longest_list(problem);
   const int chunk_size = ceil_div(longest, wanted_chunks * kTile) * kTile;
   const int chunks = ceil_div(longest, chunk_size), steps = count_steps(problem);
+  const bool is_one_tile = longest <= kTile;
 
   const PerHead<Entry> entries{static_cast<Entry*>(working_memory), entries_per_head(problem)};
   const PerHead<int> counts{reinterpret_cast<int*>(entries.data + heads.size() * entries.size),
                             counts_per_head(problem)};
-  Params<A> params{problem, levels,     heads,           bins,  entries, counts,
-                   chunks,  chunk_size, Divisor(chunks), {0, 0}};
+  Params<A> params{problem, levels,     heads,           bins,        entries, counts,
+                   chunks,  chunk_size, Divisor(chunks), is_one_tile, {0, 0}};
+  const size_t shared_bytes = sizeof(Shared) + (is_one_tile ? 2 * kTile * sizeof(Entry) : 0);
   while (params.steps.end < steps) {
     params.steps = {params.steps.end, chunks == 1 ? steps : params.steps.end + 1};
     launch(context, choose_kernel<A>(problem), levels.size() * chunks, heads.size(), kThreads,
-           sizeof(Shared), params);
+           shared_bytes, params);
   }
 }
 

@@ -48,7 +48,7 @@ struct PerHead {
 template <class A>
 struct Bins {
   PerHead<BinnedPoint<A>> points;  // Those that miss the map are in no bin, and are not written.
-  PerHead<BinRange> ranges;           // Each bin's positions in `points`.
+  PerHead<BinRange> ranges;        // Each bin's positions in `points`.
   PerHead<unsigned> window_bins;   // The bin of each window's first point, or kNoBin.
 
   Bins(const Problem& problem, int batch_size, Context& context) {

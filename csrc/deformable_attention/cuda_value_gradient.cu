@@ -128,7 +128,8 @@ __device__ __forceinline__ PerTap<Range> find_bins(const Params<A>& params, int 
   if (level.width == 0) return {};  // The shapes were refused.
   const int y = unsigned(cell - level.start) / level.width;
   const int x = cell - level.start - y * level.width;
-  const BinRange* const ranges = params.bins.ranges.of_block() + first_bin(level.start, level_index);
+  const BinRange* const ranges =
+      params.bins.ranges.of_block() + first_bin(level.start, level_index);
   const BinRange* const below = ranges + bin_at(level, y, x);
   const BinRange* const above = ranges + bin_at(level, y - 1, x);
   return {below[0], below[-1], above[0], above[-1]};
@@ -211,16 +212,19 @@ __global__ void __launch_bounds__(kBlockThreads, blocks_per_sm<T>(3))
   __syncwarp();
 
   const Head head = params.heads.head_of_block();
-  const int cell_stride = problem.heads() * channels;
-  T* const first_row =
-      static_cast<T*>(problem.value_grad) + head.image * cells * cell_stride + head.head * channels;
+  const int64_t first_row = (head.image * cells + group_index()) * problem.heads() + head.head;
+  const int64_t row_step = int64_t(step) * (problem.heads() * channels);
   for (int slab = 0; slab < channels; slab += kSlabChannels) {
     const int channel = slab + member_index() * kLaneChannels;
     const Rows<T> grads(problem.output, head, channel);
-    for (int i = 0; blockIdx.x * kBlockGroups + i * step < unsigned(cells); ++i) {
-      const int cell = group_index() + i * step;
-      const auto sums = sum_cell(params, grads, bins[i].item[member_index() % kTaps], channel);
-      if (cell < cells) store_row(first_row + int64_t(cell) * cell_stride, channel, channels, sums);
+    T* row = static_cast<T*>(problem.value_grad) + first_row * channels;
+    const PerTap<Range>* cell_bins = bins;
+    for (int remaining = cells - group_index(); __any_sync(kAllLanes, remaining > 0);
+         remaining -= step) {
+      const auto sums = sum_cell(params, grads, cell_bins->item[member_index() % kTaps], channel);
+      if (remaining > 0) store_row(row, channel, channels, sums);
+      row += row_step;
+      ++cell_bins;
     }
   }
 }

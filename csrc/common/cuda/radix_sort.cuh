@@ -45,6 +45,25 @@ __device__ __forceinline__ void count_digits(int pass, int* chunk_counts, F for_
   chunk_counts[threadIdx.x] = counts[threadIdx.x];
 }
 
+// The lanes whose `flag` is zero if this lane's is, and not zero otherwise. The PTX takes half the
+// instructions that nvcc makes of the C++.
+__device__ __forceinline__ unsigned lanes_that_agree(int flag) {
+#ifdef __CUDA_ARCH__
+  unsigned lanes;
+  asm volatile(
+      "{ .reg .pred is_set;"
+      "  setp.ne.s32 is_set, %1, 0;"
+      "  vote.sync.ballot.b32 %0, is_set, 0xffffffff;"
+      "  @!is_set not.b32 %0, %0; }"
+      : "=r"(lanes)
+      : "r"(flag));
+  return lanes;
+#else
+  const unsigned votes = __ballot_sync(kAllLanes, flag);
+  return flag ? votes : ~votes;
+#endif
+}
+
 // A thread's share of the tile that `positions` starts with. A warp's entries are consecutive.
 class TileShare {
  public:
@@ -89,15 +108,11 @@ class TileShare {
 
   __device__ __forceinline__ int digit(int i) const { return digit_of(entries_[i].key, pass_); }
 
-  // `__match_any_sync` takes a turn for each distinct value, and a vote for each bit is less.
+  // `__match_any_sync` takes a turn for each distinct value, and a vote for each bit is quicker.
   static __device__ __forceinline__ unsigned lanes_with_digit(int digit) {
     unsigned lanes = kAllLanes;
 #pragma unroll
-    for (int bit = 0; bit < kDigitBits; ++bit) {
-      const bool is_set = digit & 1 << bit;
-      const unsigned votes = __ballot_sync(kAllLanes, is_set);
-      lanes &= is_set ? votes : ~votes;
-    }
+    for (int bit = 0; bit < kDigitBits; ++bit) lanes &= lanes_that_agree(digit & 1 << bit);
     return lanes;
   }
 
