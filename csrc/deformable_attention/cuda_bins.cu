@@ -192,7 +192,7 @@ class List {
 };
 
 template <class T>
-__global__ void __launch_bounds__(kThreads, blocks_per_sm<T>(4))
+__global__ void __launch_bounds__(kThreads, blocks_per_sm<T>(3))
     sort_points(const __grid_constant__ Params<Acc<T>> params) {
 #pragma unroll 1
   for (int step = params.steps.begin; step < params.steps.end; ++step) {
