@@ -2,6 +2,7 @@
 // each lane a column. One kernel counts the edges, a second gives each strip its place in the
 // result, and a third finds the edges again and writes them.
 #include "common/cuda/mask_bits.cuh"
+#include "common/cuda/scan.cuh"
 #include "paste_masks/cuda_sampling.cuh"
 #include "rle/cuda_resized.cuh"
 #include "rle/kernels.h"
@@ -145,16 +146,6 @@ __device__ __forceinline__ void for_each_tile(const Mask& mask, int bands, F f) 
   }
 }
 
-// The sum of `value` over this lane and those before it.
-__device__ __forceinline__ int inclusive_sum(int value) {
-#pragma unroll
-  for (int distance = 1; distance < kWarp; distance *= 2) {
-    const int other = __shfl_up_sync(kAllLanes, value, distance);
-    if (lane_index() >= distance) value += other;
-  }
-  return value;
-}
-
 template <class Source>
 __global__ void __launch_bounds__(kMaxBands* kWarp, 1)
     count_edges(const __grid_constant__ Params<Source> params) {
@@ -177,7 +168,7 @@ __global__ void __launch_bounds__(kMaxBands* kWarp, 1)
       if (band == warp_index()) above = in_column;
       in_column += counts[band * kWarp + lane_index()];
     }
-    const int column_end = inclusive_sum(in_column);
+    const int column_end = warp_inclusive_sum(in_column);
     if (x < plan.width)
       plan.offset(n, warp_index(), x) = count ? column_end - in_column + above : -1;
     if (threadIdx.x == kWarp - 1) plan.strip(n, blockIdx.x).count = column_end;
@@ -194,7 +185,7 @@ __global__ void __launch_bounds__(kScanWarps* kWarp, 4)
   for (int first = 0; first < plan.strips_across; first += kWarp) {
     const int index = first + lane_index();
     const int count = index < plan.strips_across ? plan.strip(n, index).count : 0;
-    const int end = total + inclusive_sum(count);
+    const int end = total + warp_inclusive_sum(count);
     if (index < plan.strips_across) plan.strip(n, index).start = end - count;
     total = __shfl_sync(kAllLanes, end, kWarp - 1);
   }

@@ -2,6 +2,7 @@
 // and bins that reach a job's pixels.
 #pragma once
 
+#include "common/cuda/scan.cuh"
 #include "roi_align/cuda_tiles.cuh"
 
 namespace pyops::roi_align {
@@ -118,13 +119,7 @@ __device__ __forceinline__ int64_t find_patches(const Tiling<A>& tiling, int box
     columns = bins_near(region.x, {x, x + kTile}, tiling.problem.bins_x());
   }
   const int bins = rows.size() * columns.size();
-  int64_t end = bins;
-  // An inclusive scan of the lanes' bin counts.
-#pragma unroll
-  for (int distance = 1; distance < kWarp; distance *= 2) {
-    const int64_t earlier = __shfl_up_sync(kAllLanes, end, distance);
-    if (lane_index() >= distance) end += earlier;
-  }
+  const int64_t end = cuda::warp_inclusive_sum<int64_t>(bins);
   patches[lane_index()] = {end - bins, box, rows.begin, columns.begin, columns.size()};
   __syncwarp();
   return __shfl_sync(kAllLanes, end, kWarp - 1);

@@ -5,6 +5,7 @@
 #include <climits>
 
 #include "common/cuda/byte_offset.cuh"
+#include "common/cuda/scan.cuh"
 #include "roi_pool/cuda_sources.cuh"
 #include "roi_pool/math.h"
 
@@ -86,12 +87,9 @@ struct BinList {
   int end;              // One past the number of this lane's last bin: an inclusive scan.
 
   __device__ __forceinline__ BinList(Range bin_rows, Range bin_columns)
-      : rows(bin_rows), columns(bin_columns), end(rows.size() * columns.size()) {
-    for (int distance = 1; distance < kWarp; distance *= 2) {
-      const int before = __shfl_up_sync(kAllLanes, end, distance);
-      if (lane_index() >= distance) end += before;
-    }
-  }
+      : rows(bin_rows),
+        columns(bin_columns),
+        end(warp_inclusive_sum(rows.size() * columns.size())) {}
 
   __device__ __forceinline__ int size() const { return __shfl_sync(kAllLanes, end, kWarp - 1); }
 
