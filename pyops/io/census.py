@@ -28,10 +28,15 @@ class Encoding:
     threshold: int | None = None
     #: Whether the numbers are colours, as 0xRRGGBB, and not greys or a palette's indices.
     by_colour: bool = False
+    #: The number of a set pixel in a 1-bit map.
+    white: int = 1
 
     def read_map(self, path: Path) -> Map:
         found = read_map(path, use_exif=self.use_exif, allow_jpeg=self.threshold is not None)
         values = found.values
+        if found.is_bilevel:
+            white = self.white if self.threshold is None else 255
+            return Map(values * white, is_bilevel=True)
         if self.threshold is not None:
             if found.palette or found.is_colour:  # Its brightest channel counts.
                 red, green, blue = [found.colours() >> shift & 255 for shift in (16, 8, 0)]
@@ -61,6 +66,7 @@ class Census:
     colours: dict[int, Colour]
     #: Whether it is in full colour, so that its values are no indices.
     is_colour: bool
+    is_bilevel: bool
 
 
 def _count(values: np.ndarray) -> dict[int, int]:
@@ -83,7 +89,7 @@ def census_of(found: Map, path: Path, max_values: int) -> Census:
     colours = {}
     if found.palette or found.is_colour:
         colours = {v: found.palette[v] if found.palette else unpack(v) for v in pixels}
-    return Census(path, pixels, _count(values[is_edge]), colours, found.is_colour)
+    return Census(path, pixels, _count(values[is_edge]), colours, found.is_colour, found.is_bilevel)
 
 
 def take_census(path: Path, encoding: Encoding, max_values: int) -> Census:

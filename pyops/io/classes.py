@@ -10,6 +10,8 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 Id = int | str
 Colour = tuple[int, int, int]
+#: The one class of maps that number instances, if it is not given a name.
+UNNAMED = "object"
 
 
 @dataclass(frozen=True)
@@ -77,7 +79,8 @@ def with_aliases(listed: dict[Id, T]) -> dict[Id, T]:
 
 def clean_name(name: str) -> str:
     """Without the differences that cannot be seen: stray spaces, and how accents are encoded."""
-    return " ".join(unicodedata.normalize("NFC", name).replace("\ufeff", "").split())
+    visible = re.sub("[\x00-\x1f\x7f-\x9f\u200b\ufeff]", " ", name)
+    return " ".join(unicodedata.normalize("NFC", visible).split())
 
 
 def loose_name(name: str) -> str:
@@ -128,6 +131,9 @@ class ClassTable:
         colours. Its id counts only where there is nothing else, or to choose between equals.
         """
         categories = list(categories)
+        is_one_to_one = len(self.classes) == len(categories) == 1
+        if is_one_to_one and UNNAMED in (self.classes[0].name, categories[0].name):
+            return {categories[0].id: 0}
         named = [category for category in categories if category.name]
         places = self._match_by(lambda category: category.name, named, set())
         # Case and punctuation are overlooked last, because "a" and "A" can be two classes.

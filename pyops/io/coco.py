@@ -107,7 +107,7 @@ def parse_categories(
         name = None if own.name is None else clean_name(str(own.name)) or None
         category = Category(own.id, name, **(_skeleton(own, place) if keypoints else {}))
         if panoptic:
-            isthing = validated(own.isthing, bool, f"{place}: isthing")
+            isthing = bool(validated(own.isthing, bool | int, f"{place}: isthing"))
             category = dataclasses.replace(category, isthing=isthing)
         if categories.setdefault(own.id, category) != category:
             raise ValueError(f"{place}: its id, {own.id!r}, is also another category's")

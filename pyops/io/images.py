@@ -180,6 +180,8 @@ class Map:
     palette: list[Colour] | None = None
     #: Whether the file is in full colour, and each value is 0xRRGGBB.
     is_colour: bool = False
+    #: Whether the file has one bit for each pixel, so that 1 may stand for 255.
+    is_bilevel: bool = False
 
     def colours(self) -> Tensor:
         """Each pixel's colour as 0xRRGGBB. Grey values must be from 0 to 255."""
@@ -206,6 +208,9 @@ def read_map(path: Path, *, use_exif: bool = True, allow_jpeg: bool = False) -> 
         flat = (image.getpalette() or []) if image.mode in ("P", "PA") else []
         palette = list(zip(flat[0::3], flat[1::3], flat[2::3], strict=True))
         is_grey = all(red == green == blue for red, green, blue in palette)
+        if len(set(palette)) == 1 and len(palette) > 1:  # It was never filled in.
+            palette, is_grey = [], True
+        is_bilevel = image.mode == "1"
         is_jpeg = image.format in ("JPEG", "MPO")
         mode = "L" if palette and is_grey else "RGB" if image.mode == "CMYK" else None
         pixels, _ = _read_pixels(path, image, mode, use_exif)
@@ -220,7 +225,9 @@ def read_map(path: Path, *, use_exif: bool = True, allow_jpeg: bool = False) -> 
     if values.dim() == 3:
         red, green, blue = values.unbind(2)
         return Map(red << 16 | green << 8 | blue, is_colour=True)
-    return Map(values, None if is_grey else palette + [(0, 0, 0)] * (256 - len(palette)))
+    if is_grey:
+        return Map(values, is_bilevel=is_bilevel)
+    return Map(values, palette + [(0, 0, 0)] * (256 - len(palette)))
 
 
 def read_values(path: Path, *, use_exif: bool = True) -> Tensor:

@@ -4,13 +4,11 @@ import dataclasses
 
 from pyops.io import rle
 from pyops.io.census import VOID, Census, Encoding, census_of, is_in_a_row, refuse_soft_edges
-from pyops.io.classes import Category, Id, first_few, hex_colour
+from pyops.io.classes import UNNAMED, Category, Id, first_few, hex_colour
 from pyops.io.dataset import Annotation, Dataset
 from pyops.io.source import Source
 from pyops.io.summary import LeftOut
 
-#: The name of the objects' class if none is given.
-UNNAMED = "object"
 _MAX_OBJECTS = 2**16
 
 
@@ -18,6 +16,12 @@ def _is_void(census: Census) -> bool:
     """As in Pascal VOC, where 255 is a border round objects that are numbered from 1."""
     others = census.pixels.keys() - {0, VOID}
     return VOID in census.pixels and 0 < len(others) < VOID - 1 and is_in_a_row(others, 1)
+
+
+def _background(census: Census) -> int:
+    """0 or black, whichever covers more. An optimiser may give black any place in a palette."""
+    black = [value for value, colour in census.colours.items() if colour == (0, 0, 0)]
+    return max([0, *black], key=lambda value: census.pixels.get(value, 0))
 
 
 def _class_name(source: Source) -> str:
@@ -49,10 +53,7 @@ def read_instances(files: Dataset, source: Source) -> Dataset:
 
     images, ignored_pixels, has_background = [], 0, False
     for image, census, by_value in zip(files.images, censuses, masks, strict=True):
-        # An optimiser may give black any place in a palette.
-        black = [value for value, colour in census.colours.items() if colour == (0, 0, 0)]
-        background = black[0] if black else 0
-        annotations = []
+        background, annotations = _background(census), []
         for value, count in census.pixels.items():
             colour = census.colours.get(value)
             if str(value) in ignored or (colour and hex_colour(colour) in ignored):

@@ -42,9 +42,13 @@ class MapClasses:
     ignored: Sequence[Category] = ()
 
     @property
+    def all_labels(self) -> list[Category]:
+        return [*self.table.classes, *self.ignored]
+
+    @property
     def are_from_outlines(self) -> bool:
         """Then their ids are categories', and say nothing about the values of maps."""
-        return any(own.id == BACKGROUND.id for own in [*self.table.classes, *self.ignored])
+        return any(own.id == BACKGROUND.id for own in self.all_labels)
 
 
 @dataclass(frozen=True)
@@ -147,6 +151,13 @@ def is_ignored(category: Category, ignored: Collection[int | str]) -> bool:
     return any(loose_name(str(label)) in spellings for label in ignored)
 
 
+def require_known_names(ignored: Collection[int | str], known: Collection[Category]) -> None:
+    for label in ignored:
+        is_name = isinstance(label, str) and not label.startswith("#")
+        if is_name and not any(is_ignored(own, [label]) for own in known):
+            raise ValueError(f"--ignore-label {label} is not the name of a class")
+
+
 def _listed_categories(names: Sequence[ClassName]) -> list[Category]:
     return [
         Category(row if own.value is None else own.value, own.name, own.colour)
@@ -232,10 +243,6 @@ def _identify(
     if unnamed := categories.keys() - named.keys() - reasons.keys():
         cause = "which --class-names lacks. Add it there, or give --ignore-label"
         raise found.refusal(min(unnamed), cause)
-    for label in ignored:
-        is_name = isinstance(label, str) and not label.startswith("#")
-        if is_name and not any(is_ignored(own, [label]) for own in listed):
-            raise ValueError(f"--ignore-label {label} is not in --class-names")
     return categories, reasons
 
 
@@ -291,13 +298,47 @@ def _summary(
     )
 
 
-def read_label_maps(dataset: Dataset, source: Source, model: MapClasses | None = None) -> LabelMaps:
-    """Reads every map, and matches its labels to the `model`'s classes, or makes new classes."""
-    encoding, names = Encoding(source.exif != "ignore", source.mask_threshold), source.names()
+def _take_censuses(
+    dataset: Dataset, source: Source, model: MapClasses | None
+) -> tuple[Encoding, list[Census]]:
+    encoding = Encoding(source.exif != "ignore", source.mask_threshold)
     files = [image.label_file for image in dataset.images if image.label_file]
     censuses = [take_census(path, encoding, MAX_CLASSES) for path in files]
+    # An optimiser stores a mask of 0 and 255 with one bit for each pixel.
+    values: set[Id] = {v for own in censuses if not own.is_bilevel for v in own.pixels}
+    values |= {own.id for own in model.table.classes} if model else set()
+    if any(own.is_bilevel for own in censuses) and 255 in values and 1 not in values:
+        encoding = dataclasses.replace(encoding, white=255)
+        censuses = [take_census(path, encoding, MAX_CLASSES) for path in files]
+    return encoding, censuses
+
+
+def _has_colours_of(model: MapClasses, censuses: Sequence[Census]) -> bool:
+    colours = {colour for census in censuses for colour in census.colours.values()}
+    return bool(colours) and colours <= {own.colour for own in model.all_labels}
+
+
+def _without_training_options(
+    names: list[ClassName], ignored: Sequence[int | str] | None, model: MapClasses
+) -> tuple[list[ClassName], Sequence[int | str] | None]:
+    """Training's names and values were for its palette. The model knows them by their colours."""
+    trained = [own.name for own in model.table.classes]
+    listed = [name for name in dict.fromkeys(own.name for own in names) if name in trained]
+    if names and (_is_table(names) or listed != trained):
+        return names, ignored
+    return [], ignored and [
+        v for v in ignored if not any(is_ignored(c, [v]) for c in model.ignored)
+    ]
+
+
+def read_label_maps(dataset: Dataset, source: Source, model: MapClasses | None = None) -> LabelMaps:
+    """Reads every map, and matches its labels to the `model`'s classes, or makes new classes."""
+    encoding, censuses = _take_censuses(dataset, source, model)
+    names, given = source.names(), source.ignore_label
+    if model and _has_colours_of(model, censuses):
+        names, given = _without_training_options(names, given, model)
     listed = _listed_categories(names) if _is_table(names) else []
-    known = [*model.table.classes, *model.ignored] if model and not names else listed
+    known = model.all_labels if model and not names else listed
     encoding = dataclasses.replace(encoding, by_colour=_is_by_colour(censuses, known))
     if encoding.by_colour:
         _refuse_numbers_among_colours(censuses, known)
@@ -305,11 +346,11 @@ def read_label_maps(dataset: Dataset, source: Source, model: MapClasses | None =
     if len(found.categories) > len(names or known) + 1:
         refuse_soft_edges(censuses)
 
-    ignored = list(source.ignore_label or ())
+    ignored = list(given or ())
     by_value = not encoding.by_colour and not (listed and names[0].value is None)
     if not encoding.by_colour:
-        ignored = _ignored_labels(source.ignore_label, censuses, names, model)
-    if listed and source.ignore_label is None:
+        ignored = _ignored_labels(given, censuses, names, model)
+    if listed and given is None:
         unlisted = found.categories.keys() - _named(found, listed, by_value).keys()
         ignored = [VOID] if VOID in unlisted and not encoding.by_colour else []
     elif names and not listed:
@@ -326,7 +367,8 @@ def read_label_maps(dataset: Dataset, source: Source, model: MapClasses | None =
 
     categories, reasons = _identify(found, listed, ignored, by_value)
     model = model or _new_classes(found, listed, categories, ignored)
-    places = _places(found, categories, model, reasons)
+    require_known_names(ignored, [*listed, *model.all_labels])
+    places = _places(found, categories, model, ignored, reasons)
     totals = sum(found.pixels, collections.Counter[int]())
     left_out = [
         LeftOut(categories[n].label, totals[n], "pixels", why) for n, why in reasons.items()
@@ -341,11 +383,15 @@ def read_label_maps(dataset: Dataset, source: Source, model: MapClasses | None =
 
 
 def _places(
-    found: _Found, categories: dict[int, Category], model: MapClasses, reasons: dict[int, str]
+    found: _Found,
+    categories: dict[int, Category],
+    model: MapClasses,
+    ignored: list[int | str],
+    reasons: dict[int, str],
 ) -> dict[int, int]:
     """Each number's place among the model's classes. Adds to `reasons` those that have none."""
-    count = len(model.table.classes)
-    with_ignored = ClassTable([*model.table.classes, *model.ignored])
+    count, ignored_names = len(model.table.classes), [v for v in ignored if isinstance(v, str)]
+    with_ignored = ClassTable(model.all_labels)
     matched = with_ignored.match(own for n, own in categories.items() if n not in reasons)
     places = {}
     for number, category in categories.items():
@@ -358,6 +404,8 @@ def _places(
                     "labels are with --class-names, or give --ignore-label",
                 )
             reasons[number] = "the model has no such class"
+        elif place is not None and is_ignored(model.all_labels[place], ignored_names):
+            reasons.setdefault(number, "ignored")
         elif place is not None and place >= count:
             reasons.setdefault(number, "ignored in training")
         places[number] = -1 if number in reasons or place is None else place

@@ -57,7 +57,12 @@ def parse_colour(value: Any, place: str) -> Colour:
             value = list(bytes.fromhex(value.strip().removeprefix("#")))
         else:
             value = re.findall(r"[^\s,;:=()\[\]]+", value)
-    return validated(value, tuple[_Channel, _Channel, _Channel], f"{place}: colour")
+    try:
+        return msgspec.convert(value, tuple[_Channel, _Channel, _Channel], strict=False)
+    except msgspec.ValidationError:
+        raise ValueError(
+            f"{place}: colour must be #rrggbb or three numbers from 0 to 255, got {value!r}"
+        ) from None
 
 
 def _entry(fields: dict[str, Any], place: str) -> ClassName:

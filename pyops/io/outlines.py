@@ -9,7 +9,7 @@ from torch import Tensor
 from pyops.io import checks, rle
 from pyops.io.classes import Category, ClassTable, Id, first_few
 from pyops.io.dataset import Dataset, Image
-from pyops.io.maps import BACKGROUND, MapClasses, is_ignored
+from pyops.io.maps import BACKGROUND, MapClasses, is_ignored, require_known_names
 from pyops.io.selection import named_categories, summarise, with_crowds_settled, without_categories
 from pyops.io.source import Source
 from pyops.io.summary import Summary
@@ -76,9 +76,11 @@ def read_outlines(dataset: Dataset, source: Source, model: MapClasses | None = N
     dataset = checks.checked(with_crowds_settled(dataset, "objects"), ["segmentation"])
     model = model or _new_classes(dataset, source)
     categories = [BACKGROUND, *dataset.categories.values()]
-    reasons = {
-        own.id: "ignored" for own in categories if is_ignored(own, source.ignore_label or ())
-    }
+    # An id that training left out stands for that class, whatever its id is here.
+    names = {own.id: own.label for own in model.ignored}
+    ignored = [names.get(label, label) for label in source.ignore_label or ()]
+    require_known_names(ignored, [*categories, *model.all_labels])
+    reasons = {own.id: "ignored" for own in categories if is_ignored(own, ignored)}
     places = _match(dataset, [own for own in categories if own.id not in reasons], model)
     for key in dataset.categories.keys() - places.keys():
         reasons.setdefault(key, "the model has no such class")

@@ -10,7 +10,6 @@ import msgspec
 from pyops.io import checks
 from pyops.io.classes import Category, ClassTable, Id, first_few
 from pyops.io.dataset import Annotation, Dataset, Field, Image
-from pyops.io.instances import UNNAMED
 from pyops.io.names import ClassName
 from pyops.io.source import Crowds
 from pyops.io.summary import ClassCount, LeftOut, Summary, counted
@@ -81,14 +80,6 @@ def with_crowds_settled(dataset: Dataset, crowds: Crowds | None) -> Dataset:
                     "objects if each is one object, or --crowds ignore if they are crowds"
                 )
     return dataset
-
-
-def _match(table: ClassTable, categories: list[Category]) -> dict[Id, int]:
-    """The one class of maps that number instances may have no name, on either side."""
-    is_one_to_one = len(table.classes) == len(categories) == 1
-    if is_one_to_one and UNNAMED in (table.classes[0].name, categories[0].name):
-        return {categories[0].id: 0}
-    return table.match(categories)
 
 
 def _why_left_out(annotation: Annotation, dataset: Dataset) -> str | None:
@@ -181,7 +172,7 @@ def select(
 ) -> Selection:
     """The objects of the table's classes, and of `names` if given. Only those are checked."""
     chosen = named_categories(dataset, names)
-    places = _match(table, chosen)
+    places = table.match(chosen)
     if not places:
         hint = ". Name its class with --class-names" if dataset.format == "instance maps" else ""
         raise ValueError(

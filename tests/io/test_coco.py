@@ -9,12 +9,19 @@ import torch
 from PIL import Image
 
 from pyops import encode_rle, models
+from pyops.io.classes import Category, ClassTable
 from pyops.metrics import AveragePrecision
 from pyops.models.detection.data import BoxData, KeypointData, MaskData
 from pyops.models.pose.data import PoseData
 from pyops.models.segmentation.data import SegmentationData, open_samples
 from tests.io.sets import content_of, detector_scores, options, outlines
-from tests.models.generated import SIDE, changed, dots, failing, segments, succeeding
+from tests.models.generated import (
+    SIDE,
+    changed,
+    dots,
+    segments,
+    succeeding,
+)
 
 pytest.importorskip("hotcoco")
 NAN = float("nan")
@@ -228,6 +235,26 @@ def test_results_with_names_are_matched_by_them(tmp_path):
     assert scored(changed(data, other_ids), results, "bbox")["scores"]["AP"] == 1
 
 
+def test_an_id_that_training_ignored_stands_for_its_class(tmp_path):
+    clean, other = outlines(tmp_path / "a"), changed(outlines(tmp_path / "b"), other_ids)
+    data = SegmentationData.survey(options(clean, ignore_label=7), 64)
+    maps = [data.samples(options(d, ignore_label=7))[0].read()[0] for d in (clean, other)]
+    assert maps[0].equal(maps[1])
+    assert maps[0].unique().tolist() == [-1, 0, 1]
+
+
+def test_a_class_that_a_file_lacks_is_written_under_an_id_that_it_lacks():
+    listed = [Category(3, "blue"), Category(7, "Red")]
+    assert ClassTable.of([7, 3], ["green", "red"]).ids_in(listed) == [4, 7]
+
+
+def test_a_categorys_sigmas_come_from_the_file_that_is_scored(tmp_path):
+    given = changed(dots(tmp_path / "a"), each("categories", sigmas=[0.2] * 3))
+    for trained_on, scored_on, sigma in (given, dots(tmp_path / "b"), 0.07), (given, given, 0.2):
+        people = PoseData.survey(options(trained_on), 64).samples(options(scored_on))
+        assert people[0].sigmas == [sigma] * 3
+
+
 def test_every_class_that_is_not_scored_is_named(tmp_path):
     other = changed(outlines(tmp_path / "b"), lambda c: c["categories"][1].update(name="grean"))
     changed(other, lambda content: content["annotations"][0].update(iscrowd=1))
@@ -296,14 +323,12 @@ def test_panoptic_results_are_matched_by_name_and_checked(tmp_path):
         scored(truth, found[3], "panoptic")
 
 
-def test_a_picture_never_replaces_a_file(tmp_path):
+def test_the_summary_is_printed_and_is_in_the_json(tmp_path):
     data = outlines(tmp_path)
-    command = "eval", "--gt", data[3], "--results", results_for(data), "--iou-type=bbox", "--curves"
-    (tmp_path / "curves.png").write_text("mine")
-    assert re.search(r"green +7 +8 +8", succeeding(*command, tmp_path / "curves"))
-    assert Image.open(tmp_path / "curves").format == "PNG"
-    assert "is there already" in failing(*command, tmp_path / "curves.png")
-    assert (tmp_path / "curves.png").read_text() == "mine"
+    command = "eval", "--gt", data[3], "--results", results_for(data), "--iou-type=bbox"
+    assert re.search(r"green +7 +8 +8", succeeding(*command))
+    classes = json.loads(succeeding(*command, "--json"))["data"]["classes"]
+    assert classes[1] == {"name": "green", "stored_as": "7", "count": 8, "photos": 8}
 
 
 def test_cocos_real_outlines_are_pycocotools(data):

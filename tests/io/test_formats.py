@@ -18,7 +18,7 @@ from tests.io.sets import (
     segmenter_scores,
 )
 from tests.io.test_images import tagged
-from tests.models.generated import COUNT, SIDE, changed, dots, squares
+from tests.models.generated import COUNT, QUICK, SIDE, changed, dots, squares, succeeding
 
 pytest.importorskip("hotcoco")
 NAMES = {0: "red", 7: "green"}
@@ -215,6 +215,12 @@ def test_instance_maps(values, convert, tmp_path):
     assert 0.3 < scores[0]["mask_ap"] < 0.9
     assert scores[0] == scores[1] == scores[2]
     assert MaskData.survey(options(data, class_names="person"), 64).names == ["person"]
+
+
+def test_the_command_trains_on_instance_maps(tmp_path):
+    command = "train", "mask_rcnn", *squares(tmp_path), *QUICK, "--output", tmp_path / "runs"
+    printed = succeeding(*command, "--class-names=person", "--prepare-only")
+    assert ["person", "-", "16", "8"] in map(str.split, printed.splitlines())
 
 
 def test_instance_maps_need_a_background(tmp_path):

@@ -120,6 +120,42 @@ def test_a_colour_table_gives_the_scores_of_cocos_form(form, expected, tmp_path)
         assert segmenter_scores(*pair)[0] == expected
 
 
+@pytest.mark.parametrize("form", [reordered, in_colour])
+@pytest.mark.parametrize(
+    "others",
+    [{"class_names": "a,b,c"}, {"ignore_label": [0]}, {"class_names": "b,c", "ignore_label": [0]}],
+)
+def test_validation_takes_trainings_options_with_another_palette(others, form, tmp_path):
+    a, b = resaved(squares(tmp_path / "a"), in_palette), resaved(squares(tmp_path / "b"), form)
+    task = survey(a, **others)
+    first, second = [task.samples(options(data, **others))[0].read()[0] for data in (a, b)]
+    assert first.equal(second)
+
+
+def test_a_class_is_ignored_by_its_name(tmp_path):
+    data = squares(tmp_path)
+    task = survey(data, class_names="a,b,c")
+    summary = task.samples(options(data, ignore_label="b")).summary
+    assert [own.count for own in summary.classes] == [task.pixels[0], 0, task.pixels[2]]
+    with pytest.raises(ValueError, match="--ignore-label d is not the name of a class"):
+        task.samples(options(data, ignore_label="d"))
+
+
+def test_an_optimisers_masks_of_one_bit(tmp_path):
+    data = squares(tmp_path, (0, 255, 255))
+    task = survey(data)
+    assert survey(resaved(data, lambda image: image.convert("1"), "[0-3].png")) == task
+    resaved(data, lambda image: image.convert("1"))
+    assert [own.count for own in task.samples(options(data)).summary.classes] == task.pixels
+
+
+def test_real_maps(data):
+    camvid = [None, data / "camvid/val", None, data / "camvid/valannot"]
+    task = survey(camvid, items=":4", ignore_label=11)
+    maps = [np.asarray(Image.open(path)) for path in sorted(camvid[3].iterdir())[:4]]
+    assert task.pixels == np.bincount(np.ravel(maps))[task.values].tolist()
+
+
 def test_each_map_may_have_its_own_palette_or_be_grey(tmp_path):
     data = resaved(resaved(squares(tmp_path), in_palette, "[0-3].png"), reordered, "[4-7].png")
     Image.new("L", (SIDE, SIDE)).save(data[3] / "7.png")

@@ -222,13 +222,7 @@ class KeypointData(BoxData):
         return [pose.category_with_keypoints(opened, dataset)]
 
     def _select(self, opened: Dataset, dataset: DatasetOptions) -> Selection:
-        """A category without sigmas gets those of the training labels."""
-        selection = pose.select_poses(opened, self.table, self.keypoints)
-        categories = {
-            key: replace(own, sigmas=own.sigmas or self.sigmas)
-            for key, own in selection.dataset.categories.items()
-        }
-        return replace(selection, dataset=replace(selection.dataset, categories=categories))
+        return pose.select_poses(opened, self.table, self.keypoints)
 
     def _with_extra_fields(self, opened: Dataset, dataset: DatasetOptions) -> Self:
         poses = pose.PoseData.of(select(opened, self.table, ["keypoints"]), self.crop)

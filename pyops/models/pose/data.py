@@ -32,6 +32,8 @@ class Person(NamedTuple):
     area: float
     #: [K, 3]: x, y, and a flag that is above 0 if the keypoint is labelled.
     keypoints: Tensor
+    #: Those of the person's category.
+    sigmas: list[float]
 
 
 def category_with_keypoints(opened: Dataset, dataset: DatasetOptions, name: str = "") -> Category:
@@ -57,14 +59,13 @@ def select_poses(opened: Dataset, table: ClassTable, names: Sequence[str]) -> Se
 
 def people_in(selection: Selection) -> Samples[Person]:
     """Those with a labelled keypoint."""
-    people = []
+    (category,), people = selection.dataset.categories.values(), []
+    sigmas = keypoint_sigmas(category.to_coco(), len(category.keypoints))
     for image in selection.dataset.images:
         for own in image.annotations:
             if not own.iscrowd and own.count_keypoints():
-                keypoints = torch.tensor(own.keypoints).view(-1, 3)
-                people.append(
-                    Person(image.require_photo(), boxes_of([own])[0], own.area, keypoints)
-                )
+                box, keypoints = boxes_of([own])[0], torch.tensor(own.keypoints).view(-1, 3)
+                people.append(Person(image.require_photo(), box, own.area, keypoints, sigmas))
     if not people:
         raise ValueError(f"{selection.dataset.path} has no labelled keypoint on these photos")
     return Samples(people, selection.summary)
@@ -119,7 +120,7 @@ class PoseData:
     def of(cls, selection: Selection, crop: int) -> Self:
         (category,), people = selection.dataset.categories.values(), people_in(selection)
         names, skeleton = list(category.keypoints), list(map(list, category.skeleton))
-        sigmas = keypoint_sigmas(category.to_coco(), len(names))
+        sigmas = people[0].sigmas
         poses = torch.stack(
             [_to_fractions(p.keypoints[:, :2], crop_regions(p.box)) for p in people]
         )

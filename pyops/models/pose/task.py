@@ -26,7 +26,7 @@ def _estimate(data: PoseData, model: Model, image: Tensor, boxes: Tensor) -> tup
 
 
 def evaluate(data: PoseData, model: Model, samples: Sequence[Person]) -> Report:
-    metric = KeypointAccuracy(data.sigmas, sync_on_compute=False)
+    metric = KeypointAccuracy(samples[0].sigmas, sync_on_compute=False)
     baseline_metric = metric.clone()
     for photo, group in itertools.groupby(track(samples), lambda person: person.photo):
         people = list(group)

@@ -56,6 +56,20 @@ def test_the_display_threshold_cuts_only_the_picture(data, detector, tmp_path):
     assert np.abs(np.asarray(overlay, float) - np.asarray(photo)).mean() < 10
 
 
+def test_predict_writes_the_ids_of_the_file_that_it_is_given(data, detector, tmp_path):
+    content = json.loads(data[3].read_text())
+    for part, key in ("categories", "id"), ("annotations", "category_id"):
+        for record in content[part]:
+            record[key] = 7 - record[key]
+    (other := tmp_path / "other.json").write_text(json.dumps(content))
+    results, records = predicted(detector, tmp_path / "out", data[1], "--ids", other)
+    ids = {category["name"]: category["id"] for category in content["categories"]}
+    assert all(record["category_id"] == ids[record["name"]] for record in records)
+    files = "--gt", other, "--results", results / "results.json", "--iou-type=bbox"
+    found = json.loads(succeeding("eval", *files, "--json"))["stats"][0]
+    assert found == pytest.approx(scores(detector, data)["scores"]["box_ap"])
+
+
 def test_results_for_a_part_of_the_set(data, tmp_path):
     files = perfect_results(data, tmp_path, 2)
     assert "2 of 8 images have results" in succeeding("eval", *files)
