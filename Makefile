@@ -29,6 +29,7 @@ install: $(ENVIRONMENT)
 	$(PYTHON) -m pip install --quiet --no-compile --group dev
 	$(PYTHON) -m pip install --quiet --no-compile --no-build-isolation --editable ".[test]"
 	$(PYTHON) -m pip install --quiet --no-deps mmpose==1.3.2  # Only its decoders, as oracles.
+	$(PYTHON) -m pip install --quiet --no-deps ultralytics==8.4.190  # Its OpenCV clashes with ours.
 	touch $@
 
 test: install
@@ -64,6 +65,7 @@ lint: $(ENVIRONMENT)
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
+	$(TOOLS)/lint-imports --no-cache
 	@$(TOOLS)/clang-format --dry-run --Werror $(CXX_SOURCES)
 
 format: $(ENVIRONMENT)

@@ -48,6 +48,10 @@ class Derivative:
         self.watched = [list(schema.types).index(name) for name in watched]
         self.has_for_backward = "for_backward" in schema.types
 
+    def watched_values(self, args: Sequence[Any]) -> list[Any]:
+        # The dispatcher drops trailing arguments that have their default values.
+        return [args[position] for position in self.watched if position < len(args)]
+
     def refuse_constants(self, arguments: Any) -> None:
         for name in self.gradient.refused if self.gradient else ():
             value = getattr(arguments, name)
@@ -59,7 +63,7 @@ class Derivative:
                 )
 
     def refuse_tangents(self, args: Sequence[Any]) -> None:
-        for value in leaves([args[position] for position in self.watched]):
+        for value in leaves(self.watched_values(args)):
             if isinstance(value, Tensor) and forward_ad.unpack_dual(value).tangent is not None:
                 raise NotImplementedError(
                     f"{self.schema.name}: forward-mode derivatives are not supported"
@@ -102,7 +106,7 @@ def autograd_kernel(derivative: Derivative, run: Callable[[Any], Any]) -> Callab
     each `grad` or `jvp`, innermost first, and then for autograd outside them all. So it does for
     torch's own operators, which is why the transforms combine in any order.
     """
-    schema, watched = derivative.schema, derivative.watched
+    schema, watched_values = derivative.schema, derivative.watched_values
 
     def forward(ctx: Any, arguments: Any, *tracked: Tensor) -> Any:
         output = run(arguments)
@@ -129,7 +133,7 @@ def autograd_kernel(derivative: Derivative, run: Callable[[Any], Any]) -> Callab
     def kernel(args: tuple[Any, ...]) -> Any:
         if _torch.may_be_in_forward_mode():
             derivative.refuse_tangents(args)
-        if not (torch.is_grad_enabled() and _torch.any_requires_grad(*[args[i] for i in watched])):
+        if not (torch.is_grad_enabled() and _torch.any_requires_grad(*watched_values(args))):
             return run(args)
         arguments = schema.bind(*args)
         if derivative.has_for_backward:

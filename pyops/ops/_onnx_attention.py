@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pyops.ops._arguments import sum_dtype
+from pyops.ops._torch import assume
 
 
 def attend_with_grid_sample(
@@ -49,6 +50,6 @@ def _rows(shapes: Any) -> Any:
         return [(shapes[level, 0], shapes[level, 1]) for level in range(int(shapes.shape[0]))]
     rows = shapes.tolist()
     for height, width in rows:
-        torch._check(height > 0)
-        torch._check(width > 0)
+        assume(height > 0)
+        assume(width > 0)
     return rows

@@ -1,28 +1,18 @@
 """The arguments and results that the ops on whole-image mask logits share."""
 
 import math
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree
 
 from pyops.ops._arguments import Size, constant, describe, pair
-
-T = TypeVar("T", bound=type)
 
 #: The part of a schema that `resize_arguments` fills in.
 RESIZE_SCHEMA = (
     "SymInt height, SymInt width, float threshold, SymInt padded_height, SymInt padded_width, "
     "SymInt input_height, SymInt input_width, SymInt? input_top=None, SymInt? input_left=None"
 )
-
-
-def exportable(named_tuple: T) -> T:
-    """Lets `torch.export.save` store a program that returns one, in the way that torch advises."""
-    name = f"pyops.{named_tuple.__name__}"
-    _pytree._register_namedtuple(named_tuple, serialized_type_name=name)
-    return named_tuple
 
 
 def mask_logits(op: str, masks: Any) -> Tensor:

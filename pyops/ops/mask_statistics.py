@@ -11,10 +11,10 @@ from pyops.ops._operator import Operator
 from pyops.ops._resize_sizes import (
     RESIZE_SCHEMA,
     as_batch,
-    exportable,
     mask_logits,
     resize_arguments,
 )
+from pyops.ops._torch import exportable
 from pyops.ops._tracing import fx_leaf
 
 

@@ -11,11 +11,11 @@ from pyops.ops._operator import Operator
 from pyops.ops._resize_sizes import (
     RESIZE_SCHEMA,
     as_batch,
-    exportable,
     mask_logits,
     per_mask,
     resize_arguments,
 )
+from pyops.ops._torch import exportable
 from pyops.ops._tracing import fx_leaf
 
 Activation = Literal["sigmoid", "identity", "step"]

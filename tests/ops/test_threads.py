@@ -6,17 +6,19 @@ Each check changes the whole process, so it runs in a fresh one.
 import ctypes
 import multiprocessing
 import os
+import pickle
 import subprocess
-import sys
+import zlib
 from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
+from torch import Tensor
 
 import pyops
-from pyops._nested import leaves
-from tests.helpers import assert_same, run_python
+from pyops._nested import map_leaves
+from tests.helpers import Recorder, assert_same, run_python
 from tests.ops.samples import random_boxes, results
 from tests.ops.workloads import WORKLOADS
 
@@ -29,48 +31,50 @@ def run_fresh(check, **environment):
 
 
 def large_calls():
-    """Each op's first workload at its realistic size, by name, as a call of the op alone."""
+    """Each call of an operator, backward ones too, in every op's first realistic workload."""
     firsts = {}
     for name, make in WORKLOADS.items():
         firsts.setdefault(name.partition("-")[0], make)
-    for name, make in firsts.items():
+    for make in firsts.values():
         workload = make(lambda small, realistic: realistic)
-        yield name, workload, workload.make()
+        with Recorder("pyops") as recorder:
+            results(workload, workload.make())
+        for operator, args in recorder.calls:
+            yield operator.name(), partial(operator, *map_leaves(Tensor, Tensor.detach, args))
 
 
-def _forward_and_backward(workload, tensors, upstream):
+def _digest(results):
     """Uses none of torch's own kernels, which hang in a forked process."""
-    first = tensors[0].detach().requires_grad_(upstream is not None)
-    outputs = leaves(workload.function(first, *tensors[1:]))
-    if upstream is not None:
-        outputs += torch.autograd.grad(outputs[0], first, upstream)
-    return [output.detach().numpy().tobytes() for output in outputs]
+    arrays = map_leaves(Tensor, lambda tensor: tensor.numpy().tobytes(), results)
+    return zlib.crc32(pickle.dumps(arrays))
 
 
 def assert_same_in_a_fork(name, call):
-    expected = call()
-
-    def child():
-        sys.exit(call() != expected)
-
-    process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
-    process.start()
-    process.join(120)
-    assert process.exitcode == 0, f"{name} hung or differed in a forked process"
+    receiver, sender = multiprocessing.Pipe(duplex=False)
+    context = multiprocessing.get_context("fork")
+    context.Process(target=lambda: sender.send(_digest(call())), daemon=True).start()
+    expected = _digest(call())
+    assert receiver.poll(60), f"{name} hung in a forked process"
+    assert receiver.recv() == expected, f"{name} differed in a forked process"
 
 
 def check_forked_children():
+    """The public functions, whose Python must not start torch's own threads either."""
     torch.rand(2**20).sin()  # Starts the pool.
-    for name, workload, tensors in large_calls():
-        if workload.prepares:
-            continue
-        upstream = results(workload, tensors)[0] if workload.differentiable else None
-        assert_same_in_a_fork(name, partial(_forward_and_backward, workload, tensors, upstream))
     masks, logits = torch.rand(20, 500, 500) > 0.9, torch.randn(2, 3, 300, 300)
-    labels = torch.randint(3, (2, 300, 300))
-    assert_same_in_a_fork("encode_rle", lambda: pyops.encode_rle(masks))
-    assert_same_in_a_fork("mask_iou", lambda: pyops.mask_iou(masks, masks).tolist())
-    assert_same_in_a_fork("a copied input", lambda: pyops.cross_entropy(logits.mT, labels).item())
+    labels, encoded = torch.randint(3, (2, 300, 300)), pyops.encode_rle(masks)
+    boxes, scores = random_boxes(50_000, 900, 900), torch.rand(50_000)
+    classes = torch.randint(80, (50_000,))
+    calls = {
+        "batched_nms": lambda: pyops.batched_nms(boxes, scores, classes, 0.5),
+        "roi_align": lambda: pyops.roi_align(logits[:1], [boxes[:5000]], 7),
+        "encode_rle": lambda: pyops.encode_rle(masks),
+        "decode_rle": lambda: pyops.decode_rle(encoded),
+        "mask_iou": lambda: pyops.mask_iou(masks, masks),
+        "a copied input": lambda: pyops.cross_entropy(logits.mT, labels),
+    }
+    for name, call in calls.items():
+        assert_same_in_a_fork(name, call)
 
 
 def test_ops_return_in_a_forked_child():
@@ -133,8 +137,10 @@ def check_regions():
     corners = torch.rand(30_000, 2) * 4000
     boxes, scores = torch.cat([corners, corners + 20], dim=1), torch.rand(30_000)
     assert 0 < regions(lambda: pyops.nms(boxes, scores, 0.5)) <= MAX_REGIONS
-    for name, workload, tensors in large_calls():
-        assert regions(partial(results, workload, tensors)) <= MAX_REGIONS, name
+    for name, call in large_calls():
+        assert regions(call) <= MAX_REGIONS, name
+        # Making these calls takes long, so they serve for this check as well.
+        assert_same_in_a_fork(name, call)
 
     # Each region now loses a time slice, and these calls take far less than one.
     ctypes.c_int.in_dll(shim, "delay_microseconds").value = 10_000
@@ -142,7 +148,7 @@ def check_regions():
 
 
 @pytest.mark.skipif("LD_PRELOAD" in os.environ, reason="preloads a library of its own")
-def test_few_regions_and_fewer_on_a_busy_machine(tmp_path):
+def test_every_operator_opens_few_regions_and_returns_in_a_fork(tmp_path):
     source, shim = Path(__file__).with_name("regions.cpp"), tmp_path / "regions.so"
     subprocess.run(["c++", "-shared", "-fPIC", source, "-o", shim, "-ldl"], check=True)
     run_fresh(check_regions, LD_PRELOAD=str(shim))
