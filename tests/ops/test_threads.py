@@ -140,7 +140,8 @@ def check_regions():
     for name, call in large_calls():
         assert regions(call) <= MAX_REGIONS, name
         # Making these calls takes long, so they serve for this check as well.
-        assert_same_in_a_fork(name, call)
+        has_unused_room = name.endswith("_edges")  # RLE is compared above, in its final form.
+        assert_same_in_a_fork(name, (lambda call=call: len(call())) if has_unused_room else call)
 
     # Each region now loses a time slice, and these calls take far less than one.
     ctypes.c_int.in_dll(shim, "delay_microseconds").value = 10_000
