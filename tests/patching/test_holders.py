@@ -11,7 +11,7 @@ from torch import nn
 import pyops
 from tests.helpers import assert_same
 from tests.patching.examples.torchvision import detect, rcnn
-from tests.patching.examples.transformers import segmenter
+from tests.patching.examples.transformers import segment, segmenter
 from tests.patching.pairs import called_operators
 
 transformers = pytest.importorskip("transformers")
@@ -73,6 +73,18 @@ def test_a_model_that_a_module_only_refers_to_is_not_patched():
     student = nn.Linear(1, 1)
     vars(student)["teacher"] = rcnn()
     assert not pyops.patch(student).entries
+
+
+def test_a_method_that_a_wrapper_has_kept_is_unpatched_too():
+    """Accelerate's mixed precision keeps a model's `forward` in a closure."""
+    model = segmenter()
+    pyops.patch(model)
+    kept = model.forward
+    model.forward = lambda **inputs: kept(**inputs)
+    assert "pyops::cross_entropy" in called_operators(segment, model)
+    pyops.unpatch(model)
+    assert "pyops::cross_entropy" not in called_operators(segment, model)
+    assert pyops.patch(model).skipped[0].reason == "this instance has a forward of its own"
 
 
 def test_data_parallels_replicas_stay_patched():
