@@ -57,10 +57,15 @@ def _walk(part: Part, seen: set[int]) -> Iterator[Part]:
         yield from _walk(Part(path, value, (*part.holders, part.value)), seen)
 
 
+def _label(model: Any) -> str:
+    """What the report calls the argument itself."""
+    words = [] if isinstance(model, nn.Module) else _RUNNERS
+    return next((f"({word.lower()})" for word in words if word in type(model).__name__), "(model)")
+
+
 def find_parts(function: str, model: Any) -> list[Part]:
     """`model` and all that it holds, each once, a holder before its parts."""
-    is_processor = not isinstance(model, nn.Module) and "Processor" in type(model).__name__
-    parts = list(_walk(Part("(processor)" if is_processor else "(model)", model, ()), set()))
+    parts = list(_walk(Part(_label(model), model, ()), set()))
     if len(parts) == 1 and not (isinstance(model, nn.Module) or _is_runner(model)):
         raise TypeError(
             f"{function}: model must be a torch.nn.Module or an image processor, or hold one as a "

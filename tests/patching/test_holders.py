@@ -28,10 +28,10 @@ def test_a_pipeline():
     )
     photo = Image.effect_noise((40, 30), 80).convert("RGB")
     expected = pipeline(photo)
-    assert sorted(places(pyops.patch(pipeline))) == ["image_processor", "model"]
+    assert sorted(places(pyops.patch(pipeline))) == ["(pipeline)", "image_processor", "model"]
     assert "pyops::upsample_argmax" in called_operators(pipeline, photo)
     assert pipeline(photo) == expected
-    assert len(pyops.unpatch(pipeline).changed) == 2
+    assert len(pyops.unpatch(pipeline).changed) == 3
 
 
 def test_transformers_trainer(tmp_path):
