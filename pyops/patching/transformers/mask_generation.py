@@ -1,5 +1,6 @@
 """SAM's automatic masks. Most candidates are dropped, so none is resized before it is judged."""
 
+import inspect
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from pyops.ops.resize_masks import resize_masks
 from pyops.ops.rle import Rle, encode_rle, resize_masks_rle
 from pyops.patching.declaration import Function, Place, Swap, full_name
 from pyops.patching.inputs import are_floating
+from pyops.patching.libraries import release
 from pyops.patching.rebind import Overlay
 from pyops.patching.transformers.query_processors import are_finite_numbers
 from pyops.patching.transformers.segments import Size, rows_on_host, to_device
@@ -111,8 +113,7 @@ def _forward(
     **kwargs: Any,
 ) -> Any:
     numbers = pred_iou_thresh, stability_score_thresh, mask_threshold, stability_score_offset
-    # Releases that give no full size place the masks of crops in another way.
-    is_known = "full_image_size" in model_inputs
+    is_known = "full_image_size" in model_inputs  # A pickle may be opened under an older release.
     if not (is_known and are_finite_numbers(*numbers) and stability_score_offset >= 0):
         return NotImplemented
     resize = partial(_resize_later, self.image_processor, is_padded)
@@ -120,6 +121,13 @@ def _forward(
     return forward(
         Overlay(self, image_processor=processor), model_inputs, *numbers, *args, **kwargs
     )
+
+
+def _older_release(place: Place) -> str | None:
+    """Releases that give no full size place the masks of crops in another way."""
+    if "full_image_size" in inspect.unwrap(type(place.part)._forward).__code__.co_consts:
+        return None
+    return f"pyops does not recognise {release('transformers')}: it places crops in another way"
 
 
 def _distinct_masks(
@@ -177,6 +185,7 @@ def _swaps(key: str, module: str, name: str, is_padded: bool) -> list[Swap]:
                 *[f"{module}.{helper}" for helper in _FILTER_HELPERS],
             ),
             is_used=has_processor,
+            skip=_older_release,
             obstacle=own_method,
         ),
         Swap(
