@@ -40,7 +40,7 @@ def match_clusters(clusters: Tensor, target: Tensor, num_classes: int) -> Tensor
 
 
 def evaluate_clusters(data: ClusteringData, model: Model, samples: Sequence[Sample]) -> Report:
-    names, sizes = [own.label for own in samples[0].labels.classes.table.classes], []
+    names, sizes = [category.label for category in samples[0].labels.classes.table.classes], []
     count = len(names)
     sums = torch.zeros(2, 2, count + 1, count + 1, dtype=torch.int64)
     for sample in track(samples):

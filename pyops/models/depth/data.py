@@ -31,7 +31,9 @@ class Sample(NamedTuple):
 
 
 def _samples(maps: Dataset) -> list[Sample]:
-    return [Sample(own.require_photo(), own.label_file) for own in maps.images if own.label_file]
+    return [
+        Sample(image.require_photo(), image.label_file) for image in maps.images if image.label_file
+    ]
 
 
 def _summary(maps: Dataset) -> Summary:

@@ -45,13 +45,15 @@ class Scene(NamedTuple):
 
     def objects(self) -> tuple[Tensor, list[Id]]:
         """The boxes and category ids of all annotations but crowds."""
-        objects = [own for own in self.image.annotations if not own.iscrowd]
-        return boxes_of(objects), [own.category_id for own in objects]
+        objects = [annotation for annotation in self.image.annotations if not annotation.iscrowd]
+        return boxes_of(objects), [annotation.category_id for annotation in objects]
 
 
 def scenes_of(selection: Selection) -> Samples[Scene]:
     images = selection.dataset.images
-    scenes = (Scene(own.require_photo(), own.size, own, selection) for own in images if own.size)
+    scenes = (
+        Scene(image.require_photo(), image.size, image, selection) for image in images if image.size
+    )
     return Samples(scenes, selection.summary)
 
 
@@ -115,7 +117,10 @@ class BoxData:
     def survey(cls, dataset: DatasetOptions, crop: int) -> Self:
         opened = cls._open(dataset)
         categories = cls._categories_to_learn(opened, dataset)
-        ids, names = [own.id for own in categories], [own.label for own in categories]
+        ids, names = (
+            [category.id for category in categories],
+            [category.label for category in categories],
+        )
         data = cls(crop, ids, names, [], proposals=dataset.proposals)
         data = data._with_extra_fields(opened, dataset)
         scenes = scenes_of(data._select(opened, dataset))
@@ -158,12 +163,18 @@ class BoxData:
 
     def _objects_in(self, scene: Scene, view: View) -> tuple[Example, list[Annotation]]:
         """The targets that every detector has, and the objects that they are of."""
-        known = [own for own in scene.image.annotations if scene.label(own) <= len(self.names)]
+        known = [
+            annotation
+            for annotation in scene.image.annotations
+            if scene.label(annotation) <= len(self.names)
+        ]
         boxes, is_visible = view.boxes(boxes_of(known))
-        is_crowd = torch.tensor([own.iscrowd for own in known], dtype=torch.bool)
+        is_crowd = torch.tensor([annotation.iscrowd for annotation in known], dtype=torch.bool)
         is_kept = is_visible & ~is_crowd
-        kept = [own for own, keep in zip(known, is_kept.tolist(), strict=True) if keep]
-        labels = torch.tensor([scene.label(own) for own in kept]).long()
+        kept = [
+            annotation for annotation, keep in zip(known, is_kept.tolist(), strict=True) if keep
+        ]
+        labels = torch.tensor([scene.label(annotation) for annotation in kept]).long()
         return {"boxes": boxes[is_kept], "labels": labels, "crowds": boxes[is_crowd]}, kept
 
     def _extra_targets(self, scene: Scene, objects: list[Annotation], view: View) -> Example:
@@ -193,7 +204,10 @@ class MaskData(BoxData):
     iou_types: ClassVar[tuple[str, ...]] = "bbox", "segm"
 
     def _extra_targets(self, scene: Scene, objects: list[Annotation], view: View) -> Example:
-        masks = [view.map(rle.decode(own.segmentation, scene.size), False) for own in objects]
+        masks = [
+            view.map(rle.decode(annotation.segmentation, scene.size), False)
+            for annotation in objects
+        ]
         return {"masks": torch.stack(masks) if masks else torch.zeros(0, *view.size).bool()}
 
 
@@ -239,7 +253,9 @@ class KeypointData(BoxData):
         return self.names + self.keypoints
 
     def _extra_targets(self, scene: Scene, objects: list[Annotation], view: View) -> Example:
-        points = torch.tensor([own.keypoints for own in objects]).view(-1, len(self.keypoints), 3)
+        points = torch.tensor([annotation.keypoints for annotation in objects]).view(
+            -1, len(self.keypoints), 3
+        )
         points[..., :2] = view.points(points[..., :2])
         if view.is_mirrored:
             flipped = pose.flip_indices(self.keypoints)

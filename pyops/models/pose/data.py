@@ -38,12 +38,14 @@ class Person(NamedTuple):
 
 def category_with_keypoints(opened: Dataset, dataset: DatasetOptions, name: str = "") -> Category:
     """The only one, or among several the one called `name`."""
-    found = [own for own in named_categories(opened, dataset.names()) if own.keypoints]
+    found = [
+        category for category in named_categories(opened, dataset.names()) if category.keypoints
+    ]
     if len(found) > 1 and name:
         places = ClassTable.of([""], [name]).match(found)
-        found = [own for own in found if own.id in places] or found
+        found = [category for category in found if category.id in places] or found
     if len(found) != 1:
-        names = first_few(own.label for own in found)
+        names = first_few(category.label for category in found)
         hint = f": {names}. Choose with --class-names" if found else ""
         raise ValueError(
             f"{opened.path} must have one category with keypoints, got {len(found)}{hint}"
@@ -62,10 +64,15 @@ def people_in(selection: Selection) -> Samples[Person]:
     (category,), people = selection.dataset.categories.values(), []
     sigmas = keypoint_sigmas(category.to_coco(), len(category.keypoints))
     for image in selection.dataset.images:
-        for own in image.annotations:
-            if not own.iscrowd and own.count_keypoints():
-                box, keypoints = boxes_of([own])[0], torch.tensor(own.keypoints).view(-1, 3)
-                people.append(Person(image.require_photo(), box, own.area, keypoints, sigmas))
+        for annotation in image.annotations:
+            if not annotation.iscrowd and annotation.count_keypoints():
+                box, keypoints = (
+                    boxes_of([annotation])[0],
+                    torch.tensor(annotation.keypoints).view(-1, 3),
+                )
+                people.append(
+                    Person(image.require_photo(), box, annotation.area, keypoints, sigmas)
+                )
     if not people:
         raise ValueError(f"{selection.dataset.path} has no labelled keypoint on these photos")
     return Samples(people, selection.summary)
@@ -148,7 +155,7 @@ class PoseData:
         if len(categories) == 1 and not table.has_names:
             return replace(self, category=next(iter(categories)).id)
         if categories and not table.match(categories):
-            listed = first_few(own.label for own in categories)
+            listed = first_few(category.label for category in categories)
             raise ValueError(
                 f"the model is for {table.classes[0].label!r}, and the file has {listed}"
             )

@@ -48,7 +48,9 @@ def predict_masks(data: MaskData, model: SAM, photo: Photo, prompts: Prompts) ->
 
 
 def evaluate_labels(data: AllBoxesData, model: CLIP, scenes: Sequence[Scene]) -> Report:
-    names = {key: own.label for key, own in scenes[0].selection.dataset.categories.items()}
+    names = {
+        key: category.label for key, category in scenes[0].selection.dataset.categories.items()
+    }
     indices = {category: index for index, category in enumerate(names)}
     texts, predicted, targets = model.embed_texts(list(names.values())), [], []
     for scene in track(scenes):

@@ -44,7 +44,7 @@ def open_samples(dataset: DatasetOptions, classes: MapClasses | None) -> Samples
 
 
 def _colours(table: ClassTable) -> list[list[int] | None]:
-    return [list(own.colour) if own.colour else None for own in table.classes]
+    return [list(entry.colour) if entry.colour else None for entry in table.classes]
 
 
 @dataclass(frozen=True)
@@ -80,14 +80,14 @@ class SegmentationData:
             longest = max(longest, *rows.shape)
         return cls(
             crop,
-            [own.id for own in table.classes],
-            [own.label for own in table.classes],
+            [entry.id for entry in table.classes],
+            [entry.label for entry in table.classes],
             pixels[1:].tolist(),
-            [own.id for own in ignored],
+            [entry.id for entry in ignored],
             min(longest, _MAX_CROPS * crop),
             votes[1:].argmax(dim=0).tolist(),
             _colours(table),
-            [own.label for own in ignored],
+            [entry.label for entry in ignored],
             _colours(ClassTable(ignored)),
         )
 
