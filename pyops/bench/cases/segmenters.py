@@ -2,13 +2,12 @@
 
 import copy
 from collections.abc import Callable
-from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from torchvision.models.segmentation import lraspp_mobilenet_v3_large
 
 import pyops
@@ -37,37 +36,23 @@ def lraspp(device: torch.device, shape: tuple[int, int, int, int] = _BATCH) -> W
     )
 
 
-def _with_own_loss(
-    stock: nn.Module, device: torch.device, shape: tuple[int, int, int, int]
-) -> Workload:
-    images, labels = _batch(device, shape)
-    return _training.beside_patched(
-        stock.to(device), lambda model: model(images, labels=labels).loss
-    )
-
-
 def segformer(device: torch.device, shape: tuple[int, int, int, int] = _BATCH) -> Workload:
     from transformers import SegformerConfig, SegformerForSemanticSegmentation
 
-    stock = SegformerForSemanticSegmentation(SegformerConfig(num_labels=shape[1]))
-    return _with_own_loss(stock, device, shape)
+    images, labels = _batch(device, shape)
+    stock = SegformerForSemanticSegmentation(SegformerConfig(num_labels=shape[1])).to(device)
+    return _training.beside_patched(stock, lambda model: model(images, labels).loss)
 
 
-def upernet(
-    device: torch.device, shape: tuple[int, int, int, int] = (2, 150, 256, 256)
-) -> Workload:
-    from transformers import ConvNextConfig, UperNetConfig, UperNetForSemanticSegmentation
-
-    backbone = ConvNextConfig(out_features=["stage1", "stage2", "stage3", "stage4"])
-    config = UperNetConfig(backbone_config=backbone, auxiliary_in_channels=384, num_labels=shape[1])
-    return _with_own_loss(UperNetForSemanticSegmentation(config), device, shape)
-
-
-_TITLE = "training step, 150 classes"
-_model_case = partial(Case, is_model=True, is_default=False)
-CASES = [_model_case("lraspp", f"MobileNetV3 {_TITLE}, 2x512x512", lraspp)]
+_TITLE = "training step, 150 classes, 2x512x512"
+CASES = [Case("lraspp", f"MobileNetV3 {_TITLE}", lraspp, is_model=True, is_default=False)]
 if find_spec("transformers"):
-    CASES += [
-        _model_case("segformer", f"B0 {_TITLE}, 2x512x512", segformer),
-        _model_case("upernet", f"ConvNeXt-T {_TITLE}, 2x256x256", upernet),
-    ]
+    CASES.append(
+        Case(
+            "segformer",
+            f"B0 {_TITLE}",
+            segformer,
+            is_model=True,
+            is_default=False,
+        )
+    )
