@@ -5,6 +5,7 @@ import os
 from functools import partial
 from importlib.util import find_spec
 from typing import Any
+from unittest import mock
 
 import skimage.data
 import skimage.transform
@@ -27,8 +28,9 @@ def _seeded(name: str, photo: Any, side: int, candidates: int) -> tuple[Any, flo
     """A model whose scores and masks spread, and the confidence that so many boxes pass."""
     # Otherwise it reports its use, and installs what it misses.
     os.environ.update(YOLO_OFFLINE="true", YOLO_AUTOINSTALL="false")
-    from ultralytics import YOLO
-    from ultralytics.data.augment import LetterBox
+    with mock.patch.dict(os.environ):  # Its import sets variables of torch's and OpenMP's.
+        from ultralytics import YOLO
+        from ultralytics.data.augment import LetterBox
 
     model: Any = YOLO(f"{name}.yaml")
     network = model.model
