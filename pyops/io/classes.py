@@ -153,6 +153,10 @@ class ClassTable:
                 numbered.append(category)
         places |= self._match_by(lambda category: category.colour, coloured, set())
         places |= self._match_by(lambda category: str(category.id), numbered, set())
+        # A class that no training map had has no colour.
+        with_colours = {place for place, known in enumerate(self.classes) if known.colour}
+        rest = [category for category in coloured if category.id not in places]
+        places |= self._match_by(lambda category: str(category.id), rest, with_colours)
         return {own.id: places[own.id] for own in categories if own.id in places}
 
     def ids_in(self, categories: Collection[Category]) -> list[Id]:

@@ -9,7 +9,7 @@ from torch import Tensor
 from pyops.io import checks, rle
 from pyops.io.classes import Category, ClassTable, Id, first_few
 from pyops.io.dataset import Dataset, Image
-from pyops.io.maps import BACKGROUND, MapClasses, is_ignored, require_known_names
+from pyops.io.map_classes import BACKGROUND, MapClasses, is_ignored, require_known_names
 from pyops.io.selection import named_categories, summarise, with_crowds_settled, without_categories
 from pyops.io.source import Source
 from pyops.io.summary import Summary

@@ -44,13 +44,16 @@ def collector_paused() -> Iterator[None]:
 
 
 def read_json(path: Path) -> Any:
-    """Python's parser takes the NaN that Python writes, so a check can name the record with it."""
     content = read_bytes(path)
-    try:
-        with collector_paused():
+    with collector_paused():
+        with contextlib.suppress(ValueError, RecursionError):
+            return msgspec.json.decode(content)
+        # Python's parser is slower. It takes the NaN that Python writes, so that a check can name
+        # the record, and its errors give the line.
+        try:
             return json.loads(content)
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path} is not JSON in UTF-8 or UTF-16: {error}") from None
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"{path} is not JSON in UTF-8 or UTF-16: {error}") from None
 
 
 def read_yaml(path: Path) -> Any:

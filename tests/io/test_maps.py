@@ -132,6 +132,12 @@ def test_validation_takes_trainings_options_with_another_palette(others, form, t
     assert first.equal(second)
 
 
+def test_a_named_class_that_only_the_validation_maps_have(tmp_path):
+    a, b = [resaved(squares(tmp_path / str(v), (0, 1, v)), in_palette) for v in (1, 2)]
+    classes = survey(a, class_names="a,b,c").samples(options(b)).summary.classes
+    assert (classes[2].stored_as, classes[2].count) == ("2 #00c800", 8 * 1600)
+
+
 def test_a_class_is_ignored_by_its_name(tmp_path):
     data = squares(tmp_path)
     task = survey(data, class_names="a,b,c")

@@ -11,7 +11,8 @@ from pyops.io.classes import ClassTable, Id, first_few
 from pyops.io.dataset import Image
 from pyops.io.images import Photo, read_photo
 from pyops.io.labels import open_labels
-from pyops.io.maps import LabelMaps, MapClasses, read_label_maps
+from pyops.io.map_classes import MapClasses
+from pyops.io.maps import LabelMaps, read_label_maps
 from pyops.io.outlines import Outlines, read_outlines
 from pyops.io.summary import Samples
 from pyops.models.common import crops
