@@ -13,7 +13,7 @@ constexpr double kCostPerLogit = 0.12, kCostPerLabel = 0.7;
 // Writes the argmax of each of the tile's pixels to `classes`. `read` is the one that `Sweep::run`
 // passes to its visitor.
 template <class A, class Read>
-PYOPS_INLINE void pick_classes(const Tile<A>& tile, Read read, int* classes,
+PYOPS_INLINE void pick_classes(const Logits& logits, const Tile<A>& tile, Read read, int* classes,
                                Prefetcher prefetcher = {}) {
   Best<Vec<A>> best[kTileVectors<A>];
   for (int v = 0; v < tile.vectors(); ++v) best[v] = {broadcast(-kInfinity<A>), Vec<A>{}};
@@ -27,8 +27,9 @@ PYOPS_INLINE void pick_classes(const Tile<A>& tile, Read read, int* classes,
     best[v] = running;
   });
   for (int v = 0; v < tile.vectors(); ++v) {
-    store_bits(classes + v * kLanes<A>,
-               __builtin_convertvector(best[v].index, Vec<int, kLanes<A>>));
+    const Vec<A> picked =
+        logits.classes() == 1 ? binary_class<Vec<A>>(best[v].value) : best[v].index;
+    store_bits(classes + v * kLanes<A>, __builtin_convertvector(picked, Vec<int, kLanes<A>>));
   }
 }
 
@@ -148,7 +149,7 @@ void argmax(const Logits& logits, int64_t* classes, Context& context) {
     Sweep<T>(logits, kCostPerLogit)
         .run(context, [&](int64_t, int, const Tile<A>& tile, auto read) PYOPS_FLATTEN {
           alignas(64) int picked[kTilePixels];
-          pick_classes(tile, read, picked);
+          pick_classes(logits, tile, read, picked);
           for (int row = 0; row < tile.rows; ++row) {
             std::copy_n(picked + row * tile.vectors_per_row() * kLanes<A>, tile.columns,
                         classes + logits.flat(tile.n, tile.y + row, tile.x));
@@ -165,7 +166,7 @@ void count(const Problem& problem, Context& context) {
     Counter counter(problem, context, sweep.tasks());
     sweep.run(context, [&](int64_t, int worker, const Tile<A>& tile, auto read) PYOPS_FLATTEN {
       alignas(64) int predicted[kTilePixels];
-      pick_classes(tile, read, predicted, tile.next_labels(problem.target.values));
+      pick_classes(problem.logits, tile, read, predicted, tile.next_labels(problem.target.values));
       counter.add(tile, predicted, false, worker);
     });
     counter.finish();

@@ -85,7 +85,9 @@ __device__ __forceinline__ void pick_classes(const Logits& logits, const Pixels&
   pixels.read_logits(logits.values, [&](int i, int first, auto count, auto logit) {
     for_classes(count, [&](int j) { best[i].offer(logit(j), first + j); });
   });
-  unrolled<kPixels>(pixels.count, [&](int i) { f(i, best[i].index); });
+  unrolled<kPixels>(pixels.count, [&](int i) {
+    f(i, logits.classes() == 1 ? binary_class<int>(best[i].value) : best[i].index);
+  });
 }
 
 struct ArgmaxParams {

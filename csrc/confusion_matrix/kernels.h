@@ -21,6 +21,12 @@ struct Problem {
   PYOPS_INLINE int bins() const { return wrong_bin() + 1; }
 };
 
+// The class of a pixel with one logit, which is the argmax of 0 and that logit.
+template <class Class, class V>
+PYOPS_INLINE Class binary_class(V logit) {
+  return logit <= 0 ? Class{} : Class{} + 1;
+}
+
 // Writes every pixel's class, contiguously.
 void argmax(const Logits& logits, int64_t* classes, Context& context);
 

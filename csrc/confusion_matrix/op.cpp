@@ -12,7 +12,7 @@ Tensor upsample_argmax(const Tensor& input, int64_t height, int64_t width, bool 
   const int64_t images = call.view(input, "input", 4, "[N, C, h, w]").size[0];
   call.require_sides("size", height, width, 0);
   PixelGrid grid(call, "size", {images, height, width});
-  const Logits logits = grid.logits(input, "input", align_corners);
+  const Logits logits = grid.logits(input, "input", align_corners, 1);
   const auto classes = call.empty(grid.shape(), DType::Int64);
   if (logits.pixels() > 0) argmax(logits, classes.view.at<int64_t>(), call);
   return classes.tensor;
@@ -29,8 +29,11 @@ Tensor counts(const Tensor& prediction, const Tensor& target, int64_t classes,
     call.require(prediction.dim() > target.dim(),
                  "a floating prediction must be logits, with one more dimension than target, got ",
                  ShapeOf{prediction}, " and ", ShapeOf{target});
-    problem.logits = grid.logits(prediction, "prediction", align_corners);
-    call.require(problem.logits.classes() == classes, "prediction must have ", classes,
+    problem.logits = grid.logits(prediction, "prediction", align_corners, 1);
+    const bool is_binary = problem.logits.classes() == 1;
+    call.require(!is_binary || classes == 2,
+                 "num_classes must be 2 for logits of one channel, got ", classes);
+    call.require(is_binary || problem.logits.classes() == classes, "prediction must have ", classes,
                  " classes in dimension 1, got ", ShapeOf{prediction});
   } else {
     problem.prediction = grid.labels(prediction, WrongValue::kPrediction, classes, std::nullopt);

@@ -1,6 +1,7 @@
 // The loss's gradient on the CPU. Given forward's statistics, each logit's gradient is independent
 // of the others.
 #include "cross_entropy/cpu_gradient.h"
+#include "cross_entropy/cpu_scatter.h"
 
 namespace pyops::cross_entropy {
 namespace {
@@ -13,30 +14,6 @@ constexpr double kCostPerLogit = 0.3;
 int64_t block_size(const Logits& logits) { return (logits.values.size[3] + 1) * kBlock; }
 int64_t row_size(const Logits& logits) {
   return ceil_div(logits.classes(), kBlock) * block_size(logits);
-}
-
-// The backward of RowPair::stretch for one row: adds the gradients of a vector of pixels, for
-// `count` classes, to the cells that those pixels were interpolated from.
-template <class A>
-PYOPS_INLINE void scatter_columns(const Columns<A>& columns, const Vec<A>* classes, int count,
-                                  A* block) {
-  for (int c = 0; c < count; c += kLanes<A>) {
-    Vec<A> square[kLanes<A>];
-    PYOPS_UNROLL
-    for (int i = 0; i < kLanes<A>; ++i) square[i] = c + i < count ? classes[c + i] : Vec<A>{};
-    transpose(square);
-    Vec<A> left{}, right{};
-    PYOPS_UNROLL
-    for (int i = 0; i < kLanes<A>; ++i) {
-      left = multiply_add(broadcast(1 - columns.fractions[i]), square[i], left);
-      right = add_weighted(right, columns.fractions[i], square[i]);
-      if (i + 1 < kLanes<A> && columns.cells[i + 1] == columns.cells[i]) continue;
-      A* cell = block + (columns.first + columns.cells[i]) * kBlock + c;
-      store(cell, load(cell) + left);
-      store(cell + kBlock, load(cell + kBlock) + right);
-      left = right = Vec<A>{};
-    }
-  }
 }
 
 // Adds a resized tile's gradient to `sums`, the gradients of the two rows of logits that the tile
@@ -74,9 +51,7 @@ PYOPS_FLATTEN void add_tile(const Problem& problem, const RowPair<T>& pair,
   }
 }
 
-// Writes some rows of one image's gradient. The band above the first row also contributes to it,
-// and is recomputed here. So each row is summed in the same order, however the rows are split
-// between threads.
+// Writes one strip of rows of an image's gradient.
 template <class T, class A>
 void write_rows(const Problem& problem, const Columns<A>* columns, int64_t n, Range rows,
                 A* memory) {
@@ -121,18 +96,12 @@ void backward(const Problem& problem, Context&) {
 void backward_resized(const Problem& problem, Context& context) {
   dispatch_float(problem.gradient.dtype, [&]<class T>() {
     using A = Acc<T>;
-    const int64_t images = problem.gradient.size[0], height = problem.gradient.size[2];
-    const int workers = Tasks(images * height, cost(problem.logits)).workers();
-    const int64_t strips = std::max(std::min(ceil_div<int64_t>(workers, images), height),
-                                    std::min(ceil_div<int64_t>(4 * workers, images), height / 16));
-    const Tasks tasks(images * strips, cost(problem.logits));
+    const RowStrips strips(problem.gradient, cost(problem.logits));
     const Columns<A>* columns = columns_of<A>(problem.logits, context);
-    const PerWorker<A> memory(context, tasks,
+    const PerWorker<A> memory(context, strips.tasks(),
                               2 * row_size(problem.logits) + RowPair<T>::size(problem.logits));
-    tasks.run([&](int64_t task, int worker) {
-      const int64_t strip = task % strips;
-      const Range rows{int(strip * height / strips), int((strip + 1) * height / strips)};
-      write_rows<T>(problem, columns, task / strips, rows, memory[worker]);
+    strips.run([&](int64_t n, Range rows, int worker) {
+      write_rows<T>(problem, columns, n, rows, memory[worker]);
     });
   });
 }

@@ -87,7 +87,14 @@ PYOPS_INLINE void add_tile(const Problem& problem, const cpu::Tile<A>& tile, Lat
   V losses{};
   tile.for_each_vector([&](int v, int64_t y, int64_t x, int count) {
     const int64_t pixel = problem.logits.flat(tile.n, y, x);
-    const V loss = softmax[v].loss(targets[v], weighting);
+    Target<V> target = targets[v];
+    if (weighting.gamma != 0) [[unlikely]] {
+      const FocalFactors<V> focal = softmax[v].focal_weights(target.pixel_weight, weighting.gamma);
+      target.pixel_weight = focal.of_loss;
+      if (maxima)
+        cpu::store_up_to(maxima + 2 * problem.logits.pixels() + pixel, count, focal.of_gradient);
+    }
+    const V loss = softmax[v].loss(target, weighting);
     losses += loss;
     if (maxima) {
       cpu::store_up_to(maxima + pixel, count, softmax[v].largest);

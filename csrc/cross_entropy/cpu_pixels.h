@@ -66,8 +66,11 @@ class Targets {
 
 // The gradient of a reduced loss for an upstream gradient of 1. `problem.totals` must be set.
 template <class V, class A = typename Math<V>::Scalar>
-PYOPS_INLINE Gradient<V> unit_gradient(const Problem& problem, const Target<V>& target,
+PYOPS_INLINE Gradient<V> unit_gradient(const Problem& problem, Target<V> target,
                                        const Softmax<V>& softmax) {
+  if (problem.gamma != 0) [[unlikely]] {
+    target.pixel_weight = softmax.focal_weights(target.pixel_weight, A(problem.gamma)).of_gradient;
+  }
   return Gradient<V>::of(target, splat<V>(A(1)), softmax.largest, softmax.sum,
                          Weighting<A>(problem), Scaling<A>(*problem.totals));
 }

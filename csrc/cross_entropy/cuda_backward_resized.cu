@@ -1,334 +1,78 @@
-// The gradient of resized logits, without atomics. A block owns a tile of cells in a few classes.
-// A thread walks down one column of the pixels that touch the tile, summing in registers. At each
-// row of cells the columns' sums go through shared memory to the cells that they were interpolated
-// from.
+// The cross-entropy's gradient of resized logits.
 #include "cross_entropy/cuda_pixels.cuh"
+#include "cross_entropy/cuda_resized_gradient.cuh"
 
 namespace pyops::cross_entropy {
 namespace {
 
 using namespace cuda;
 
-constexpr int kThreads = 128;
-constexpr int kMaxTileRows = 8, kMaxTileColumns = 62;
-constexpr int kWantedBlocks = 1024;  // Tiles are made shorter until there are this many.
-
+template <class A>
+class Column {
+ public:
+  using Problem = DeviceProblem<A>;
+  using ClassValue = A;
+  static constexpr int kQuads = sizeof(A) == 8 ? 1 : 3;
 // Five blocks fit an SM without spilling registers only on sm_90.
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ == 900
-constexpr int kBlocksPerSm = 5;
+  static constexpr int kBlocksPerSm = 5;
 #else
-constexpr int kBlocksPerSm = 4;
+  static constexpr int kBlocksPerSm = 4;
 #endif
 
-// Classes are processed in quads of four, so that one 16-byte shared-memory access moves a quad and
-// one branch skips it.
-constexpr int kQuad = 4;
-template <class A>
-using Quad = Vector<A, kQuad>;
-template <class A>
-constexpr int kTileQuads = sizeof(A) == 8 ? 1 : 3;
-template <class A>
-constexpr int kTileClasses = kTileQuads<A> * kQuad;
-
-template <class A>
-struct Params {
-  DeviceProblem<A> problem;
-  ResizeAxis<A> down, across;
-  int rows, columns;  // The size of a tile, in cells.
-};
-
-// A thread's index into the shared sums. A gap after every eight threads avoids bank conflicts when
-// neighbouring cells read their columns.
-PYOPS_INLINE constexpr int slot_of(unsigned column) { return column + column / 8; }
-
-template <class A>
-struct Shared {
-  // Double-buffered by the parity of the row of cells, so that each row needs only one barrier.
-  Quad<A> column_sums[2][kTileQuads<A>][slot_of(kThreads)];
-  Quad<A> class_weights[kTileQuads<A>];
-  A fractions[slot_of(kThreads)];
-  // The first pixel of each row and column of cells, starting one cell before the tile.
-  int first_rows[kMaxTileRows + 2], first_columns[kMaxTileColumns + 2];
-};
-
-// Two arrays of Quads follow Shared, both by row, quad and column. The first has the logits of the
-// tile's cells and of their neighbours. The second carries the cells' sums from one pass to the
-// next, and is there only if a tile may have more columns of pixels than the block has threads.
-template <class A>
-PYOPS_INLINE int quads_in(int rows, int columns) {
-  return rows * kTileQuads<A> * columns;
-}
-
-template <class A>
-__device__ __forceinline__ Quad<A>* staged_logits() {
-  return shared_memory<Quad<A>>(sizeof(Shared<A>));
-}
-
-template <class A>
-__device__ __forceinline__ Quad<A>* carried_sums(const Params<A>& params) {
-  return staged_logits<A>() + quads_in<A>(params.rows + 2, params.columns + 2);
-}
-
-struct Tile {
-  int64_t n;
-  Range rows, columns, classes;
-};
-
-// The columns of pixels that the block's threads have at one time.
-struct Pass {
-  Range columns;
-  bool is_first, is_last;
-};
-
-// Cuts [0, total) into pieces of length `step`, and returns piece `index`.
-__device__ __forceinline__ Range piece(int index, int step, int64_t total) {
-  return {index * step, std::min((index + 1) * step, int(total))};
-}
-
-// Copies the logits from one cell before the tile to one after it. Past the map's edges its last
-// cells are repeated. A warp takes a quad, and a lane takes a column.
-template <class T, class A>
-__device__ __forceinline__ void stage_logits(const Params<A>& params, const Tile& tile) {
-  constexpr int kRowsInFlight = 5;
-  const View& logits = params.problem.logits.values;
-  const int quad = warp_index(), classes = tile.classes.size() - quad * kQuad;
-  const int rows = tile.rows.size() + 2, pitch = params.columns + 2;
-  if (quad >= kTileQuads<A>) return;
-  for (int i = lane_index(); i < tile.columns.size() + 2; i += kWarp) {
-    const int x = std::clamp(tile.columns.begin - 1 + i, 0, params.across.cells - 1);
-    const T* const column_start = logits.at<T>(tile.n, tile.classes.begin + quad * kQuad, 0, x);
-#pragma unroll 1
-    for (int first = 0; first < rows; first += kRowsInFlight) {
-      const auto row = [&](int b) { return std::min(first + b, rows - 1); };
-      T values[kRowsInFlight][kQuad] = {};
-      unrolled<kRowsInFlight>(kRowsInFlight, [&](int b) {
-        const int y = std::clamp(tile.rows.begin - 1 + row(b), 0, params.down.cells - 1);
-        Elements{y * logits.stride[2], logits.stride[1], classes}.read<T>(column_start, values[b]);
-      });
-      unrolled<kRowsInFlight>(kRowsInFlight, [&](int b) {
-        Quad<A> widened;
-        unrolled<kQuad>(kQuad, [&](int k) { widened.item[k] = A(values[b][k]); });
-        staged_logits<A>()[quads_in<A>(row(b), pitch) + quad * pitch + i] = widened;
-      });
-    }
+  static __device__ __forceinline__ A class_value(const Problem& problem, int64_t, int c) {
+    return problem.weighting.of(c);
   }
-}
 
-// Adds up the columns' sums for one row of the tile's cells, and after the last pass writes them.
-// A warp takes a quad, and a lane takes a cell.
-template <class T, class A>
-__device__ __forceinline__ void add_across(const Params<A>& params, const Tile& tile,
-                                           const Pass& pass, int row, const Shared<A>& shared) {
-  const int quad = warp_index(), classes = tile.classes.size() - quad * kQuad;
-  if (classes <= 0) return;
-  const View& result = params.problem.gradient;
-  const Quad<A>* const column_sums = shared.column_sums[row % 2][quad];
-  Quad<A>* const carried = carried_sums(params) +
-                           quads_in<A>(row - tile.rows.begin, params.columns) +
-                           quad * params.columns;
-  for (int i = lane_index(); i < tile.columns.size(); i += kWarp) {
-    const auto first_thread = [&](int cell) {
-      return std::clamp(shared.first_columns[cell] - pass.columns.begin, 0, int(kThreads));
+  __device__ __forceinline__ Column(const Problem& problem, const PixelRun<1, 0>& top,
+                                    Range classes, bool has_pixels)
+      : offsets_(problem, top),
+        inputs_(first_inputs(problem, offsets_, has_pixels)),
+        scaling_(*problem.totals),
+        first_class_(classes.begin) {}
+
+  template <class Add>
+  __device__ __forceinline__ void step(const Problem& problem, bool has_next, Add add) {
+    const Gradient<A> gradient = inputs_.gradient(0, problem, scaling_);
+    offsets_.advance();
+    if (has_next) inputs_.load(problem, offsets_);
+    if (gradient.label == kIgnored) return;
+    const A target = gradient.label - A(first_class_);
+    const auto add_as = [&](auto smoothed) {
+      add([&](int j, A weight, A logit) {
+        return gradient.at_counted_pixel(target == A(j), smoothed, [&] { return weight; }, logit);
+      });
     };
-    // The pixels before `middle` have this cell on their right, and the others on their left.
-    const int middle = first_thread(i + 1), end = first_thread(i + 2);
-    Quad<A> sum = pass.is_first ? Quad<A>{} : carried[i];
-#pragma unroll 2
-    for (int t = first_thread(i); t < end; ++t) {
-      const A fraction = shared.fractions[slot_of(t)];
-      const A weight = t < middle ? fraction : 1 - fraction;
-      const Quad<A> column = column_sums[slot_of(t)];
-      unrolled<kQuad>(
-          kQuad, [&](int j) { sum.item[j] = add_weighted(sum.item[j], weight, column.item[j]); });
-    }
-    if (!pass.is_last) {
-      carried[i] = sum;
-      continue;
-    }
-    T narrowed[kQuad];
-    unrolled<kQuad>(kQuad, [&](int j) { narrowed[j] = T(sum.item[j]); });
-    Elements{0, result.stride[1], classes}.write(
-        result.at<T>(tile.n, tile.classes.begin + quad * kQuad, row, tile.columns.begin + i),
-        narrowed);
-  }
-}
-
-// A thread's registers for the band of pixels between two rows of cells.
-template <class A>
-struct Band {
-  static constexpr int kClasses = kTileClasses<A>;
-
-  A upper[kClasses], lower[kClasses] = {};  // The two rows' logits, interpolated horizontally.
-  A upper_sums[kClasses], lower_sums[kClasses] = {};  // Their gradients so far.
-
-  // Moves down one band. `cells` points to the left cell of this thread's column in the new lower
-  // row of staged logits.
-  __device__ __forceinline__ void step_down(const Quad<A>* cells, int pitch, A fraction) {
-    unrolled<kTileQuads<A>>(kTileQuads<A>, [&](int quad) {
-      const Quad<A> left = cells[quad * pitch], right = cells[quad * pitch + 1];
-      unrolled<kQuad>(kQuad, [&](int k) {
-        const int j = quad * kQuad + k;
-        upper[j] = lower[j], lower[j] = cuda::lerp(left.item[k], right.item[k], fraction);
-        upper_sums[j] = lower_sums[j], lower_sums[j] = 0;
-      });
-    });
+    if (problem.weighting.smoothing_per_class != 0) return add_as(std::true_type());
+    add_as(std::false_type());
   }
 
-  // Adds the gradient of a pixel that is not ignored. Sums for classes past the tile's last are
-  // computed but never used.
-  template <bool Smoothed>
-  __device__ __forceinline__ void add_pixel(const Gradient<A>& gradient, A fraction, Range classes,
-                                            const Quad<A>* class_weights) {
-    const A target = gradient.label - A(classes.begin);
-    unrolled<kTileQuads<A>>(kTileQuads<A>, [&](int quad) {
-      if (quad > 0 && quad * kQuad >= classes.size()) return;
-      const Quad<A> weights = Smoothed ? class_weights[quad] : Quad<A>{};
-      unrolled<kQuad>(kQuad, [&](int k) {
-        const int j = quad * kQuad + k;
-        const A value = gradient.at_counted_pixel(
-            target == A(j), Smoothed, [&] { return weights.item[k]; },
-            cuda::lerp(upper[j], lower[j], fraction));
-        upper_sums[j] = multiply_add(1 - fraction, value, upper_sums[j]);
-        lower_sums[j] = add_weighted(lower_sums[j], fraction, value);
-      });
-    });
+ private:
+  static __device__ __forceinline__ GradientInputs<A, 1> first_inputs(const Problem& problem,
+                                                                      const PixelOffsets& offsets,
+                                                                      bool has_pixels) {
+    GradientInputs<A, 1> inputs;
+    if (has_pixels) inputs.load(problem, offsets);
+    return inputs;
   }
+
+  PixelOffsets offsets_;
+  GradientInputs<A, 1> inputs_;
+  Scaling<A> scaling_;
+  int first_class_;
 };
-
-// Each thread walks down one column of pixels. After each row of cells, the block adds the columns'
-// sums across.
-template <class T, class A>
-__device__ __forceinline__ void walk_down(const Params<A>& params, const Tile& tile,
-                                          const Pass& pass, Shared<A>& shared) {
-  const DeviceProblem<A>& problem = params.problem;
-  const int x = pass.columns.begin + threadIdx.x, slot = slot_of(threadIdx.x);
-  const int end_y = x < pass.columns.end ? shared.first_rows[tile.rows.size() + 1] : 0;
-  const Sample<A> column = params.across.sample(x);
-  shared.fractions[slot] = column.fraction;
-
-  // Each pixel's loads are in flight while the pixel above it is worked on.
-  int y = shared.first_rows[0];
-  PixelOffsets offsets(problem, PixelRun<1, 0>{tile.n, y, x});
-  GradientInputs<A, 1> inputs;
-  if (y < end_y) inputs.load(problem, offsets);
-  const Scaling<A> scaling(*problem.totals);
-
-  // A thread past the pass's end reads cells too, but never uses them.
-  const int pitch = params.columns + 2;
-  const Quad<A>* cells =
-      staged_logits<A>() + std::clamp(column.cell + 1 - tile.columns.begin, 0, tile.columns.size());
-  Band<A> band;
-  band.step_down(cells, pitch, column.fraction);
-  for (int row = tile.rows.begin - 1; row < tile.rows.end; ++row) {
-    cells += quads_in<A>(1, pitch);
-    band.step_down(cells, pitch, column.fraction);
-    const int band_end = std::min(shared.first_rows[row + 2 - tile.rows.begin], end_y);
-#pragma unroll 1
-    for (; y < band_end; ++y) {
-      const Gradient<A> gradient = inputs.gradient(0, problem, scaling);
-      offsets.advance();
-      if (y + 1 < end_y) inputs.load(problem, offsets);
-      if (gradient.label == kIgnored) continue;
-      const A fraction = params.down.sample(y).fraction;
-      if (problem.weighting.smoothing_per_class != 0) {
-        band.template add_pixel<true>(gradient, fraction, tile.classes, shared.class_weights);
-      } else {
-        band.template add_pixel<false>(gradient, fraction, tile.classes, shared.class_weights);
-      }
-    }
-    if (row < tile.rows.begin) continue;
-    unrolled<kTileQuads<A>>(kTileQuads<A>, [&](int quad) {
-      Quad<A> sums;
-      unrolled<kQuad>(kQuad, [&](int k) { sums.item[k] = band.upper_sums[quad * kQuad + k]; });
-      shared.column_sums[row % 2][quad][slot] = sums;
-    });
-    __syncthreads();
-    add_across<T>(params, tile, pass, row, shared);
-  }
-}
-
-template <class T, class A = Acc<T>>
-__global__ void __launch_bounds__(kThreads, sizeof(A) == 8 ? 3 : kBlocksPerSm)
-    write_resized(const __grid_constant__ Params<A> params) {
-  const Logits& logits = params.problem.logits;
-  const int64_t* const size = logits.values.size;
-  Shared<A>& shared = *shared_memory<Shared<A>>();
-  const int class_groups = ceil_div(logits.classes(), kTileClasses<A>);
-  const int tiles_down = ceil_div(int(size[2]), params.rows);
-  const int tiles_across = ceil_div(int(size[3]), params.columns);
-
-  // Classes vary fastest, so that the blocks that read the same pixels run together.
-  for (int64_t task = blockIdx.x; task < size[0] * tiles_down * tiles_across * class_groups;
-       task += gridDim.x) {
-    const int64_t position = task / class_groups, line = position / tiles_across,
-                  n = line / tiles_down;
-    const Tile tile{n, piece(int(line - n * tiles_down), params.rows, size[2]),
-                    piece(int(position - line * tiles_across), params.columns, size[3]),
-                    piece(int(task - position * class_groups), kTileClasses<A>, size[1])};
-    stage_logits<T>(params, tile);
-    const int t = threadIdx.x;
-    if (t < tile.columns.size() + 2) {
-      shared.first_columns[t] = first_pixel_of(params.across, tile.columns.begin - 1 + t);
-    }
-    if (t < tile.rows.size() + 2) {
-      shared.first_rows[t] = first_pixel_of(params.down, tile.rows.begin - 1 + t);
-    }
-    if (t < kTileClasses<A>) {
-      const int c = std::min(tile.classes.begin + t, tile.classes.end - 1);
-      shared.class_weights[t / kQuad].item[t % kQuad] = params.problem.weighting.of(c);
-    }
-    __syncthreads();
-
-    // A tile that no pixel touches takes one pass too, which writes its zeros.
-    const Range columns{shared.first_columns[0], shared.first_columns[tile.columns.size() + 1]};
-    int begin = columns.begin;
-    do {
-      const int end = std::min(begin + kThreads, columns.end);
-      walk_down<T>(params, tile, {{begin, end}, begin == columns.begin, end == columns.end},
-                   shared);
-      __syncthreads();  // Before shared memory is used again.
-      begin = end;
-    } while (begin < columns.end);
-  }
-}
-
-// The piece length that cuts `total` evenly into the fewest pieces of at most `max_length`.
-int even_piece_length(int64_t total, int64_t max_length) {
-  return int(ceil_div(total, ceil_div(total, max_length)));
-}
 
 }  // namespace
 
 void backward_resized(const Problem& problem, Context& context) {
   dispatch_float(problem.gradient.dtype, [&]<class T>() {
     using A = Acc<T>;
-    const int64_t* size = problem.gradient.size;
     if (problem.logits.pixels() == 0) {  // There is no scale to resize by.
+      const int64_t* size = problem.gradient.size;
       const int64_t bytes = size[0] * size[1] * size[2] * size[3] * sizeof(T);
       return fill_bytes(context, problem.gradient.data, 0, bytes);
     }
-    const ResizeAxis<A> down = problem.logits.down<A>(), across = problem.logits.across<A>();
-    // Choose the tile's width so that its pixels, and those of the cell before it, make one column
-    // for each thread.
-    const A columns = kThreads * across.scale - 1;
-    Params<A> params{DeviceProblem<A>(problem), down, across, kMaxTileRows,
-                     even_piece_length(size[3], clamp_to_int(columns, 1, kMaxTileColumns))};
-    const auto blocks = [&] {
-      return size[0] * ceil_div(size[1], kTileClasses<A>) * ceil_div(size[2], params.rows) *
-             ceil_div(size[3], params.columns);
-    };
-    // Rounding moves the ends of a tile's pixels by less than this.
-    constexpr int kSlack = 4;
-    const bool needs_carry = params.columns + 1 > (kThreads - kSlack) * across.scale;
-    const auto shared_bytes = [&] {
-      const int quads = quads_in<A>(params.rows + 2, params.columns + 2) +
-                        (needs_carry ? quads_in<A>(params.rows, params.columns) : 0);
-      return sizeof(Shared<A>) + quads * sizeof(Quad<A>);
-    };
-    while (params.rows > 2 && (blocks() < kWantedBlocks || shared_bytes() > kMaxSharedBytes)) {
-      params.rows /= 2;
-    }
-    launch(context, write_resized<T>, blocks(), 1, kThreads, shared_bytes(), params);
+    resized_gradient::write<T, Column<A>>(DeviceProblem<A>(problem), context);
   });
 }
 

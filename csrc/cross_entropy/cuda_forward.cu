@@ -31,17 +31,28 @@ struct ThreadSums {
                                       const int (&labels)[N], const Softmax<A> (&softmax)[N]) {
     A pixel_weights[N], losses[N], maxima[N], exp_sums[N], loss = 0, denominator = 0;
     read_pixel_weights(problem.pixel_weight, pixels.in(problem.pixel_weight), pixel_weights);
+    const Elements flat = pixels.flat(problem.logits);
+    A loss_weights[N];
+    unrolled<N>(N, [&](int i) { loss_weights[i] = pixel_weights[i]; });
+    if (problem.weighting.gamma != 0) {
+      A gradient_weights[N];
+      unrolled<N>(N, [&](int i) {
+        const auto focal = softmax[i].focal_weights(pixel_weights[i], problem.weighting.gamma);
+        loss_weights[i] = focal.of_loss, gradient_weights[i] = focal.of_gradient;
+      });
+      if (problem.maxima) flat.write(problem.sums + problem.logits.pixels(), gradient_weights);
+    }
     int first_wrong = N;
     unrolled<N>(N, [&](int i) {
       const Target<A> target = target_of(labels[i], pixel_weights[i], problem.weighting);
-      losses[i] = softmax[i].loss(target, problem.weighting);
+      losses[i] =
+          softmax[i].loss({target.label, target.class_weight, loss_weights[i]}, problem.weighting);
       maxima[i] = softmax[i].largest, exp_sums[i] = softmax[i].sum;
       loss += losses[i], denominator += target.mean_weight();
       if (labels[i] == kWrong) first_wrong = std::min(first_wrong, i);
     });
     sums.loss += loss, sums.denominator += denominator;
 
-    const Elements flat = pixels.flat(problem.logits);
     if (first_wrong < N && wrong_pixel < 0) wrong_pixel = flat[first_wrong];
     if (problem.maxima) flat.write(problem.maxima, maxima), flat.write(problem.sums, exp_sums);
     if (problem.reduction == Reduction::kNone) flat.write(static_cast<A*>(problem.loss), losses);

@@ -10,7 +10,7 @@ namespace pyops::cross_entropy {
 template <class A>
 struct DeviceProblem : Problem {
   Weighting<A> weighting;
-  A *maxima, *sums;  // The two halves of the statistics, or null.
+  A *maxima, *sums;  // The first two rows of the statistics, or null.
 
   explicit DeviceProblem(const Problem& problem)
       : Problem(problem),

@@ -20,10 +20,12 @@ struct Problem {
   const void* weight;  // [C], or null.
   View pixel_weight;   // Of any dtype, or absent.
   double smoothing;
+  double gamma;  // Forward only: the focal exponent. If it is not 0, there is no smoothing.
   Reduction reduction;
   // [2, pixels]: each pixel's largest logit, then its sum of exp(logit - largest). They are kept
   // apart because at logits of 1e4 their log-sum-exp would have lost three digits. Null if no
-  // backward follows.
+  // backward follows. A focal loss adds a third row: the pixel weights under which the plain loss
+  // has the same gradient. Backward is given those as `pixel_weight`.
   void* statistics;
   Totals* totals;
 

@@ -3,6 +3,7 @@
 //
 // With class weights w, smoothing e, C classes and target t, a pixel's loss is
 //   pixel_weight * ((1 - e) * w[t] * -log p[t]  +  e / C * sum over c of w[c] * -log p[c]).
+// A focal loss has no smoothing, and the further factor (1 - p[t])^gamma.
 #pragma once
 
 #include "cross_entropy/kernels.h"
@@ -49,17 +50,63 @@ PYOPS_INLINE V running_max(V largest, V x) {
 #endif
 }
 
+#ifdef __CUDACC__
+// Out of line for the same reason as `exp_out_of_line`.
+__device__ __noinline__ inline double pow_out_of_line(double x, double y) { return std::pow(x, y); }
+#endif
+
+template <class V>
+struct Power {
+  V value, slope;
+};
+
+// base^gamma and its derivative, for a base from 0 to 1 and gamma > 0. At 0 both are 0.
+template <class V, class A>
+PYOPS_INLINE Power<V> power(V base, A gamma) {
+  if (gamma == 2) return {base * base, base + base};
+  const V inverse = divide_by_sum(splat<V>(A(1)), base);
+#ifdef __CUDA_ARCH__
+  V value;
+  if constexpr (std::is_same_v<V, float>) {
+    value = __powf(base, gamma);
+  } else {
+    value = pow_out_of_line(base, gamma);
+  }
+#else
+  // Rounding can leave the base just above 1.
+  const V value = Math<V>::exp(-gamma * Math<V>::log(inverse < 1 ? splat<V>(A(1)) : inverse));
+#endif
+  const auto is_zero = base < std::numeric_limits<A>::min();
+  return {is_zero ? V{} : value, is_zero ? V{} : gamma * value * inverse};
+}
+
+// What turns a pixel's cross-entropy, and its gradient, into those of the focal loss.
+template <class V>
+struct FocalFactors {
+  V of_loss, of_gradient;
+};
+
+template <class V, class A>
+PYOPS_INLINE FocalFactors<V> focal_factors(V largest, V sum, V target_logit, A gamma) {
+  const V p = divide_by_sum(softmax_exp(target_logit - largest), sum);
+  const V loss = Math<V>::log(sum) + (largest - target_logit);
+  const Power<V> factor = power(1 - p, gamma);
+  return {factor.value, p == 0 ? factor.value : factor.value + factor.slope * p * loss};
+}
+
 // The class weights and label smoothing, converted to the type of the arithmetic.
 template <class A>
 struct Weighting {
   const A* weights;
   A confidence;           // 1 - e.
   A smoothing_per_class;  // e / C.
+  A gamma;
 
   PYOPS_INLINE explicit Weighting(const Problem& problem)
       : weights(static_cast<const A*>(problem.weight)),
         confidence(A(1 - problem.smoothing)),
-        smoothing_per_class(A(problem.smoothing / problem.logits.classes())) {}
+        smoothing_per_class(A(problem.smoothing / problem.logits.classes())),
+        gamma(A(problem.gamma)) {}
 
   PYOPS_INLINE A of(int c) const { return weights ? weights[c] : A(1); }
 };
@@ -133,6 +180,13 @@ struct Softmax {
       smoothing_sum = new_smoothing_sum, weight_sum = new_weight_sum;
     }
     largest = new_max, sum = new_sum, target_logit = new_target_logit;
+  }
+
+  // The pixel weights under which the plain loss, and its gradient, are the focal ones.
+  PYOPS_INLINE FocalFactors<V> focal_weights(V pixel_weight, A gamma) const {
+    const FocalFactors<V> factors = focal_factors(largest, sum, target_logit, gamma);
+    return {pixel_weight == 0 ? V{} : pixel_weight * factors.of_loss,
+            pixel_weight == 0 ? V{} : pixel_weight * factors.of_gradient};
   }
 
   PYOPS_INLINE V loss(const Target<V>& target, const Weighting<A>& weighting) const {

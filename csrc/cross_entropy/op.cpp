@@ -12,6 +12,7 @@ struct Arguments {
   const std::string& reduction;
   double smoothing;
   std::optional<bool> align_corners;  // Absent unless the logits may be resized.
+  std::optional<double> gamma;
 };
 
 Problem describe(Call& call, PixelGrid& grid, const Arguments& arguments) {
@@ -24,6 +25,12 @@ Problem describe(Call& call, PixelGrid& grid, const Arguments& arguments) {
   problem.reduction =
       call.choice<Reduction>("reduction", arguments.reduction, {"none", "sum", "mean", "mean_all"});
   problem.smoothing = arguments.smoothing;
+  problem.gamma = arguments.gamma.value_or(0);
+  call.require(problem.gamma >= 0 && is_finite(problem.gamma),
+               "gamma must be finite and at least 0, got ", problem.gamma);
+  call.require(problem.gamma == 0 || problem.smoothing == 0,
+               "label_smoothing must be 0 in a focal loss, got ", problem.smoothing, " with gamma ",
+               problem.gamma);
   problem.logits = grid.logits(arguments.input, "input", arguments.align_corners);
   const int classes = problem.logits.classes();
   problem.target =
@@ -43,6 +50,8 @@ Problem describe(Call& call, PixelGrid& grid, const Arguments& arguments) {
   return problem;
 }
 
+int64_t statistics_rows(const Problem& problem) { return problem.gamma == 0 ? 2 : 3; }
+
 Shape loss_shape(const Problem& problem, const PixelGrid& grid) {
   return problem.reduction == Reduction::kNone ? grid.shape() : Shape{};
 }
@@ -50,25 +59,24 @@ Shape loss_shape(const Problem& problem, const PixelGrid& grid) {
 // Returns the loss, the statistics and totals for backward, and the gradient for an upstream
 // gradient of 1. The gradient is empty unless `gradient_channels_last` asks for it and the kernel
 // can write it during forward. If it is written, the statistics are empty.
-std::tuple<Tensor, Tensor, Tensor, Tensor> loss(const Tensor& input, const Tensor& target,
-                                                std::optional<Tensor> weight,
-                                                std::optional<Tensor> pixel_weight,
-                                                int64_t ignore_index, const std::string& reduction,
-                                                double smoothing, std::optional<bool> align_corners,
-                                                std::optional<bool> gradient_channels_last,
-                                                bool for_backward) {
+std::tuple<Tensor, Tensor, Tensor, Tensor> loss(
+    const Tensor& input, const Tensor& target, std::optional<Tensor> weight,
+    std::optional<Tensor> pixel_weight, int64_t ignore_index, const std::string& reduction,
+    double smoothing, std::optional<bool> align_corners, std::optional<double> gamma,
+    std::optional<bool> gradient_channels_last, bool for_backward) {
   Call call(align_corners ? "upsample_cross_entropy" : "cross_entropy", input);
   PixelGrid grid(call, "target", shape_of(target));
-  Problem problem = describe(
-      call, grid,
-      {input, target, weight, pixel_weight, ignore_index, reduction, smoothing, align_corners});
+  Problem problem = describe(call, grid,
+                             {input, target, weight, pixel_weight, ignore_index, reduction,
+                              smoothing, align_corners, gamma});
 
   const bool with_gradient = kForwardWritesGradient && gradient_channels_last && for_backward &&
                              problem.reduction != Reduction::kNone && !problem.logits.resized;
   const bool with_statistics = for_backward && !with_gradient;
   const DType dtype = acc_dtype(problem.logits.values.dtype);
   const auto loss = call.empty(loss_shape(problem, grid), dtype);
-  const auto statistics = call.empty({2, with_statistics ? problem.logits.pixels() : 0}, dtype);
+  const auto statistics =
+      call.empty({statistics_rows(problem), with_statistics ? problem.logits.pixels() : 0}, dtype);
   const auto totals = call.empty({2}, DType::Float64);
   problem.loss = loss.view.data;
   problem.statistics = with_statistics ? statistics.view.data : nullptr;
@@ -87,16 +95,25 @@ Tensor gradient(const Tensor& grad, const Tensor& statistics, const Tensor& tota
                 bool channels_last, const Tensor& input, const Tensor& target,
                 std::optional<Tensor> weight, std::optional<Tensor> pixel_weight,
                 int64_t ignore_index, const std::string& reduction, double smoothing,
-                std::optional<bool> align_corners) {
+                std::optional<bool> align_corners, std::optional<double> gamma) {
   Call call("cross_entropy_backward", input);
   PixelGrid grid(call, "target", shape_of(target));
-  Problem problem = describe(
-      call, grid,
-      {input, target, weight, pixel_weight, ignore_index, reduction, smoothing, align_corners});
+  Problem problem = describe(call, grid,
+                             {input, target, weight, pixel_weight, ignore_index, reduction,
+                              smoothing, align_corners, gamma});
 
   const DType dtype = problem.logits.values.dtype;
   problem.statistics =
-      call.saved(statistics, "statistics", {2, problem.logits.pixels()}, acc_dtype(dtype));
+      call.saved(statistics, "statistics", {statistics_rows(problem), problem.logits.pixels()},
+                 acc_dtype(dtype));
+  if (problem.gamma != 0) {
+    const Logits& logits = problem.logits;
+    problem.pixel_weight = {
+        static_cast<char*>(problem.statistics) + 2 * logits.pixels() * statistics.element_size(),
+        {logits.values.size[0], 1, logits.height, logits.width},
+        {logits.height * logits.width, 0, logits.width, 1},
+        acc_dtype(dtype)};
+  }
   problem.totals = static_cast<Totals*>(call.saved(totals, "totals", {2}, DType::Float64));
   problem.upstream = problem.reduction == Reduction::kNone ? grid.map(grad, "grad", Accept::kFloat)
                                                            : call.view(grad, "grad", 0, "[]");

@@ -130,7 +130,12 @@ std::string describe(const WrongValue& wrong) {
   std::ostringstream text;
   text << std::setprecision(15) << subject;
   if (wrong.kind != WrongValue::kLevelCells) text << ' ' << wrong.position;
-  text << " must " << before_limit << wrong.limit << after_limit << ", got " << wrong.value;
+  if (wrong.kind == WrongValue::kTarget && wrong.limit == 0) {  // No classes: it is a probability.
+    text << " must be ignore_index or from 0 to 1";
+  } else {
+    text << " must " << before_limit << wrong.limit << after_limit;
+  }
+  text << ", got " << wrong.value;
   return text.str();
 }
 

@@ -11,15 +11,18 @@ PixelGrid::PixelGrid(Call& call, const char* name, Shape shape)
                " pixels, got ", ShapeOf{shape_});
 }
 
-Logits PixelGrid::logits(const Tensor& tensor, const char* name,
-                         std::optional<bool> align_corners) {
+Logits PixelGrid::logits(const Tensor& tensor, const char* name, std::optional<bool> align_corners,
+                         int min_classes) {
   const DType dtype = call_.dtype(tensor, name);
   Shape pixel_shape = shape_of(tensor);
   call_.require(pixel_shape.size() >= 2, name, " must have shape [N, C, *spatial], got ",
                 ShapeOf{tensor});
-  call_.require(pixel_shape[1] >= 2 && pixel_shape[1] <= kMaxClasses, name, " must have from 2 to ",
-                kMaxClasses, " classes in dimension 1, got ", ShapeOf{tensor},
-                pixel_shape[1] == 1 ? ". For one channel, use a sigmoid" : "");
+  call_.require(pixel_shape[1] >= min_classes && pixel_shape[1] <= kMaxClasses, name,
+                " must have from ", min_classes, " to ", kMaxClasses,
+                " classes in dimension 1, got ", ShapeOf{tensor},
+                pixel_shape[1] == 1 ? ". For one channel, use a sigmoid: binary_cross_entropy, or "
+                                      "dice_loss with activation=\"sigmoid\""
+                                    : "");
   pixel_shape.erase(pixel_shape.begin() + 1);
   resized_ = pixel_shape != shape_;
   if (resized_) {

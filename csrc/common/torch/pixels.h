@@ -17,7 +17,8 @@ class PixelGrid {
   PixelGrid(Call& call, const char* name, Shape shape);
 
   // Call this before the other methods. Without `align_corners`, the logits cannot be resized.
-  Logits logits(const Tensor& tensor, const char* name, std::optional<bool> align_corners);
+  Logits logits(const Tensor& tensor, const char* name, std::optional<bool> align_corners,
+                int min_classes = 2);
 
   // A tensor of the logits' shape.
   View like_logits(const Tensor& tensor, DType dtype) { return flatten(tensor, dtype, 2); }
