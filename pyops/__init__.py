@@ -5,11 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 from pyops import nn
 from pyops.coco import to_coco
+from pyops.ops.binary_cross_entropy import binary_cross_entropy
 from pyops.ops.check import check
 from pyops.ops.confusion_matrix import confusion_matrix, iou, upsample_argmax
 from pyops.ops.cross_entropy import cross_entropy, upsample_cross_entropy
 from pyops.ops.decode_rle import decode_rle
 from pyops.ops.deformable_attention import deformable_attention
+from pyops.ops.dice_loss import dice_loss
 from pyops.ops.heatmaps import decode_heatmaps, heatmap_peaks, heatmaps_to_keypoints, soft_argmax
 from pyops.ops.keypoints import keypoints_to_heatmap, keypoints_to_image, render_heatmaps
 from pyops.ops.mask_iou import mask_iou
@@ -34,6 +36,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "batched_nms",
+    "binary_cross_entropy",
     "box_iou_rotated",
     "check",
     "confusion_matrix",
@@ -41,6 +44,7 @@ __all__ = [
     "decode_heatmaps",
     "decode_rle",
     "deformable_attention",
+    "dice_loss",
     "encode_rle",
     "heatmap_peaks",
     "heatmaps_to_keypoints",

@@ -68,6 +68,8 @@ def test_results_are_those_on_tensors(backend, xp):
         ("decode_rle", (pyops.encode_rle(maps[0] > 0.5), backend.device)),
         ("decode_heatmaps", (maps,)),
         ("cross_entropy", (maps, maps.argmax(1))),
+        ("binary_cross_entropy", (maps, maps > 0.5)),
+        ("dice_loss", (maps, maps.argmax(1))),
         ("mask_iou", (maps[0] > 0.5, maps[0] > 0.3)),
     ]:
         arrays = torch.utils._pytree.tree_map_only(

@@ -63,7 +63,10 @@ class MeanIoU(BaseMetric):
         )
 
     def update(self, preds: Tensor, target: Tensor) -> None:
-        """Adds a batch. `preds` is labels, or logits at the target's size or any other."""
+        """Adds a batch. `preds` is labels, or logits at the target's size or any other.
+
+        For two classes the logits may have one channel, which is cut at 0.
+        """
         if tensor("MeanIoU", "preds", preds).device != self.counts.device:
             raise ValueError(
                 f"MeanIoU: preds must be on {self.counts.device} like the metric, got "

@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from pyops.nn.cross_entropy import CrossEntropyLoss, UpsampleCrossEntropyLoss
 from pyops.nn.deformable_attention import MultiScaleDeformableAttention
+from pyops.nn.losses import BinaryCrossEntropyLoss, DiceLoss
 from pyops.nn.roi_align import MMCVRoIAlign, RoIAlign
 from pyops.nn.roi_pool import RoIPool
 
@@ -11,7 +12,9 @@ if TYPE_CHECKING:
     from pyops.nn.multiscale_roi_align import MultiScaleRoIAlign
 
 __all__ = [
+    "BinaryCrossEntropyLoss",
     "CrossEntropyLoss",
+    "DiceLoss",
     "MMCVRoIAlign",
     "MultiScaleDeformableAttention",
     "MultiScaleRoIAlign",

@@ -39,6 +39,12 @@ def planes(op: str, name: str, masks: Any) -> Tensor:
     return masks.squeeze(1) if tensor(op, name, masks).dim() == 4 and masks.shape[1] == 1 else masks
 
 
+def without_channel_axis(labels: Tensor, dims: int) -> Tensor:
+    """[N, *spatial] labels of `dims` dimensions, from those or from [N, 1, *spatial]."""
+    has_axis = labels.dim() == dims + 1 > 1 and labels.shape[1] == 1
+    return labels.squeeze(1) if has_axis else labels
+
+
 def has_channels_last(value: Tensor) -> bool:
     """Whether a gradient for `value` should have dimension 1 innermost."""
     return bool(value.stride(1) == 1) and not value.is_contiguous()

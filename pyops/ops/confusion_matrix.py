@@ -5,7 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyops.ops._arguments import Size, constant, describe, pair, sum_dtype, tensor
+from pyops.ops._arguments import (
+    Size,
+    constant,
+    describe,
+    pair,
+    sum_dtype,
+    tensor,
+    without_channel_axis,
+)
 from pyops.ops._batching import along_first_axis, sample_by_sample
 from pyops.ops._operator import Operator
 from pyops.ops._tracing import fx_leaf
@@ -18,7 +26,7 @@ def upsample_argmax(input: Tensor, size: Size, *, align_corners: bool = False) -
     As for `torch.argmax`, the first of equal logits wins, and NaN is larger than any number.
 
     Args:
-        input: logits, [N, C, h, w], with at least two classes.
+        input: logits, [N, C, h, w]. One channel gives class 1 where it is above 0.
         size: (H, W).
         align_corners: as for `torch.nn.functional.interpolate`.
 
@@ -43,8 +51,9 @@ def confusion_matrix(
 
     Args:
         prediction: integer labels of `target`'s shape, or floating logits, [N, C, *spatial].
-            Logits of another height and width are resized as `upsample_argmax` does.
-        target: [N, *spatial] labels of any integer type.
+            Logits of another height and width are resized as `upsample_argmax` does. One channel
+            is for two classes, and is cut at 0.
+        target: [N, *spatial] or [N, 1, *spatial] labels of any integer type.
         ignore_index: the target of pixels that are not counted.
         out: a matrix to add the counts to. If the call raises, it is unchanged.
 
@@ -69,8 +78,13 @@ def confusion_counts(
 ) -> Tensor:
     """The flattened matrix, then the number of pixels that CUDA skipped for a wrong label."""
     op = "confusion_matrix"
-    labels = tensor(op, "target", target)
-    return _counts(constant(op, "prediction", prediction), labels, num_classes, ignore_index, align)
+    prediction, target = constant(op, "prediction", prediction), tensor(op, "target", target)
+    if prediction.is_floating_point():
+        target = without_channel_axis(target, prediction.dim() - 1)
+    else:
+        target = without_channel_axis(target, prediction.dim())
+        prediction = without_channel_axis(prediction, target.dim())
+    return _counts(prediction, target, num_classes, ignore_index, align)
 
 
 @fx_leaf

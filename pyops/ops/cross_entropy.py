@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pyops.ops import _loss_batching
-from pyops.ops._arguments import empty, has_channels_last, sum_dtype, tensor
+from pyops.ops._arguments import empty, has_channels_last, sum_dtype, tensor, without_channel_axis
 from pyops.ops._gradient import FOR_BACKWARD, Gradient
 from pyops.ops._operator import Operator
 from pyops.ops._torch import is_last_backward, is_plain_eager
@@ -26,12 +26,13 @@ def cross_entropy(
     reduction: Reduction = "mean",
     label_smoothing: float = 0.0,
     pixel_weight: Tensor | None = None,
+    gamma: float = 0.0,
 ) -> Tensor:
     """`torch.nn.functional.cross_entropy` on class indices, without its full-size temporaries.
 
     Args:
         input: logits, [N, C, *spatial], with at least two classes.
-        target: [N, *spatial] class indices of any integer type.
+        target: [N, *spatial] or [N, 1, *spatial] class indices of any integer type.
         weight: [C], a factor for each class.
         ignore_index: the label of pixels that have no loss and no gradient.
         reduction: "mean" divides the sum by the weights of the pixels that count, and is 0 if
@@ -39,11 +40,13 @@ def cross_entropy(
         label_smoothing: the share of each target that is spread over all classes.
         pixel_weight: [N, *spatial], floating or bool. It multiplies a pixel's loss, and its share
             of the mean's denominator. A pixel of weight 0 is ignored.
+        gamma: the focal exponent. A pixel's loss is multiplied by (1 - p) ** gamma, where p is the
+            probability of its label. It excludes `label_smoothing`.
 
     Returns:
         A scalar, or [N, *spatial] for "none". It is float32 for 16-bit logits.
     """
-    options = ignore_index, reduction, label_smoothing, None
+    options = ignore_index, reduction, label_smoothing, None, gamma
     return _loss("cross_entropy", input, target, weight, pixel_weight, options)
 
 
@@ -58,17 +61,18 @@ def upsample_cross_entropy(
     reduction: Reduction = "mean",
     label_smoothing: float = 0.0,
     pixel_weight: Tensor | None = None,
+    gamma: float = 0.0,
 ) -> Tensor:
     """`cross_entropy` of logits resized bilinearly to the target's size, which are never stored.
 
     Args:
         input: logits, [N, C, h, w].
-        target: [N, H, W].
+        target: [N, H, W] or [N, 1, H, W]. Volumes are not resized.
         align_corners: as for `torch.nn.functional.interpolate`.
 
     The other arguments and the result are those of `cross_entropy`.
     """
-    options = ignore_index, reduction, label_smoothing, bool(align_corners)
+    options = ignore_index, reduction, label_smoothing, bool(align_corners), gamma
     return _loss("upsample_cross_entropy", input, target, weight, pixel_weight, options)
 
 
@@ -87,6 +91,9 @@ def _loss(
     if input.dim() == 1 and target.dim() == 0:
         factors = None if pixel_weight is None else pixel_weight[None]
         return _loss(op, input[None], target[None], weight, factors, options).squeeze(0)
+    target = without_channel_axis(target, input.dim() - 1)
+    if pixel_weight is not None:
+        pixel_weight = without_channel_axis(pixel_weight, input.dim() - 1)
     # Float16 training scales its loss, so it has no use for the gradient of an unscaled one.
     early = input.requires_grad and input.dtype != torch.float16 and is_plain_eager(input)
     gradient_channels_last = has_channels_last(input) if early else None
@@ -103,6 +110,7 @@ def _fake(
     reduction: str,
     smoothing: float,
     align_corners: bool | None,
+    gamma: float | None = None,
     gradient_channels_last: bool | None = None,
     for_backward: bool = True,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -113,7 +121,7 @@ def _fake(
         gradient, pixels = empty(input, input.shape, gradient_channels_last), 0
     return (
         input.new_empty(target.shape if reduction == "none" else (), dtype=sum_dtype(input)),
-        input.new_empty((2, pixels), dtype=sum_dtype(input)),
+        input.new_empty((3 if gamma else 2, pixels), dtype=sum_dtype(input)),
         input.new_empty(2, dtype=torch.float64),
         gradient,
     )
@@ -163,9 +171,9 @@ def _gradient(
 # The arguments that both operators take.
 _ARGUMENTS = (
     "Tensor input, Tensor target, Tensor? weight, Tensor? pixel_weight, int ignore_index, "
-    "str reduction, float label_smoothing, bool? align_corners"
+    "str reduction, float label_smoothing, bool? align_corners, float? gamma=None"
 )
-_SHARED_NAMES = [argument.split()[1] for argument in _ARGUMENTS.split(", ")]
+_SHARED_NAMES = [argument.split()[1].partition("=")[0] for argument in _ARGUMENTS.split(", ")]
 _backward = Operator(
     "cross_entropy_backward(Tensor grad, Tensor statistics, Tensor totals, bool channels_last, "
     f"{_ARGUMENTS}) -> Tensor",

@@ -6,6 +6,7 @@ They compute in the type of their first argument, and expect valid arguments and
 from pyops.reference.deformable_attention import deformable_attention
 from pyops.reference.dense_masks import decode_rle, masks_to_boxes
 from pyops.reference.heatmaps import decode_heatmaps, heatmap_peaks, largest_pixels, soft_argmax
+from pyops.reference.losses import binary_cross_entropy, dice_loss
 from pyops.reference.mask_iou import mask_iou
 from pyops.reference.paste_masks import paste_masks
 from pyops.reference.resize_masks import (
@@ -25,6 +26,7 @@ from pyops.reference.segmentation import (
 )
 
 __all__ = [
+    "binary_cross_entropy",
     "box_iou_rotated",
     "box_masks",
     "confusion_matrix",
@@ -32,6 +34,7 @@ __all__ = [
     "decode_heatmaps",
     "decode_rle",
     "deformable_attention",
+    "dice_loss",
     "heatmap_peaks",
     "largest_pixels",
     "mask_iou",

@@ -16,6 +16,7 @@ def cross_entropy(
     reduction: str = "mean",
     label_smoothing: float = 0.0,
     pixel_weight: Tensor | None = None,
+    gamma: float = 0.0,
 ) -> Tensor:
     target = target.long()
     losses = F.cross_entropy(
@@ -27,6 +28,9 @@ def cross_entropy(
         label_smoothing=label_smoothing,
     )
     counted = target != ignore_index
+    if gamma:
+        miss = 1 - input.softmax(1).gather(1, (target * counted).unsqueeze(1)).squeeze(1)
+        losses = losses * miss.clamp_min(torch.finfo(miss.dtype).tiny) ** gamma
     weights = counted.to(input.dtype) if weight is None else weight[target * counted] * counted
     if pixel_weight is not None:
         losses, weights = losses * pixel_weight, weights * pixel_weight

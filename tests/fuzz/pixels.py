@@ -28,6 +28,8 @@ def _loss(source, function, oracle, logits, size, **options):
         "reduction": source.one_of("none", "none", "mean", "sum", "mean_all"),
         "label_smoothing": source.one_of(0, 0, 0.1, 1),
     }
+    if not options["label_smoothing"] and not source.is_hostile:
+        options["gamma"] = source.one_of(0, 0, 2, 1.5)
     target, wrong = source.labels(shape, classes, options["ignore_index"])
     weight = (torch.rand(classes) + 0.1).to(source.choice(FLOATS)) if source.chance(0.4) else None
     factors = (torch.rand(shape) * 4).floor().to(source.choice(FLOATS))

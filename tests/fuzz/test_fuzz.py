@@ -10,12 +10,19 @@ import sys
 
 import pytest
 
-from tests.fuzz import attention, mask_logits, pixels, regions, rotated
+from tests.fuzz import attention, losses, mask_logits, pixels, regions, rotated
 from tests.fuzz.operators import repeat_and_spoil
 from tests.fuzz.source import Source
 from tests.helpers import Recorder
 
-CALLS = regions.CALLS + pixels.CALLS + attention.CALLS + mask_logits.CALLS + rotated.CALLS
+CALLS = (
+    losses.CALLS
+    + regions.CALLS
+    + pixels.CALLS
+    + attention.CALLS
+    + mask_logits.CALLS
+    + rotated.CALLS
+)
 _HANG_SECONDS = 120
 
 

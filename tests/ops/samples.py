@@ -75,6 +75,19 @@ def _loss(function, **options):
     )
 
 
+def _masks(channels, size=(9, 20)):
+    """Logits, and soft masks at `size` of which some pixels are ignored."""
+    masks = (torch.rand(2, channels, *size) * 2 - 0.5).clamp(0, 1)
+    masks[0, 0, 0, :3] = 255
+    return 3 * torch.randn(2, channels, 9, 20), masks
+
+
+def _dice(**options):
+    return lambda input, target, weight=None: pyops.dice_loss(
+        input, target, weight=weight, ignore_index=255, **options
+    )
+
+
 def _heatmaps():
     return (torch.rand(2, 19, 10, 14) ** 4,)
 
@@ -110,6 +123,26 @@ SAMPLES = {
     ),
     "upsample_cross_entropy": Sample(
         _loss(pyops.upsample_cross_entropy, label_smoothing=0.1), _weighted((21, 47))
+    ),
+    "focal_loss": Sample(_loss(pyops.cross_entropy, gamma=1.5), _logits_and_labels),
+    "binary_cross_entropy": Sample(
+        lambda input, target, pos_weight, pixel_weight: pyops.binary_cross_entropy(
+            input,
+            target,
+            pos_weight=pos_weight,
+            pixel_weight=pixel_weight,
+            ignore_index=255,
+            gamma=2,
+            reduction="none",
+        ),
+        lambda: (*_masks(6), torch.rand(6) + 0.5, torch.rand(2, 9, 20)),
+    ),
+    "dice_loss": Sample(_dice(cross_entropy=0.5), _logits_and_labels),
+    "dice_loss_resized": Sample(
+        _dice(per_image=True, smooth=1), lambda: (*_logits_and_labels((21, 47)), torch.rand(19))
+    ),
+    "dice_loss_of_one_channel": Sample(
+        _dice(activation="sigmoid", cross_entropy=1), lambda: _masks(1, (21, 47))
     ),
     "upsample_argmax": _constant(
         lambda logits: pyops.upsample_argmax(logits, (21, 47)), lambda: _logits_and_labels()[:1]

@@ -239,6 +239,36 @@ def weighted_cross_entropy(pick, scale):
     )
 
 
+@workload(
+    street={"classes": 19, "sizes": [(20, 36), (384, 768)]},
+    upsampled={"classes": 19, "sizes": [(5, 9), (96, 192)], "scale": 4},
+    binary={"classes": 1, "sizes": [(20, 36), (1024, 1024)], "activation": "sigmoid"},
+    one_against_all={
+        "classes": 7,
+        "sizes": [(5, 9), (96, 128)],
+        "activation": "sigmoid",
+        "scale": 4,
+    },
+)
+def dice_loss(pick, classes, sizes, scale=1, activation="softmax"):
+    height, width = pick(*sizes)
+    shape = 2, scale * height, scale * width
+    options = {"activation": activation, "ignore_index": -100, "cross_entropy": 1, "gamma": 2}
+    return Workload(
+        lambda logits, target: pyops.dice_loss(logits, target, **options) * shape[1] * shape[2],
+        lambda: (3 * torch.randn(2, classes, height, width), _labels(max(classes, 2), *shape)),
+    )
+
+
+@workload(anchors={"shapes": [(2, 31, 9), (2, 30000, 80)]})
+def binary_cross_entropy(pick, shapes):
+    shape = pick(*shapes)
+    return Workload(
+        partial(pyops.binary_cross_entropy, gamma=2, alpha=0.25, reduction="sum"),
+        lambda: (torch.randn(shape) - 3, (torch.rand(shape) < 0.01).float()),
+    )
+
+
 @workload(imagenet={"shapes": [(9, 1000), (256, 1000)]}, wide={"shapes": [(3, 3136), (1024, 3136)]})
 def cross_entropy_of_rows(pick, shapes):
     rows, classes = pick(*shapes)
