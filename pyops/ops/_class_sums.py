@@ -1,6 +1,6 @@
 """The two operators behind `dice_loss` and `binary_cross_entropy`.
 
-`class_sums` sweeps over the logits, and gives five differentiable sums for each class of each image.
+`class_sums` sweeps over the logits, and gives differentiable sums for each class of each image.
 `loss_from_sums` makes a loss of them. A swap can put its library's formula in place of that.
 """
 
