@@ -23,6 +23,12 @@ ALLOWANCE = 25e-6
 
 TORCHVISION = "torchvision"
 _LOSS = {COMPILED: 3, PLAIN: 5}
+SMP = "segmentation_models_pytorch"
+_CLASS_LOSSES = {
+    "dice_loss": {SMP: 10, COMPILED: 3},
+    "dice_and_ce": {"monai": 10, COMPILED: 3},
+    "focal_loss": {SMP: 10, COMPILED: 2},
+}
 _ATTENTION = {COMPILED: 15, PLAIN: 15, "torch-ms-deform-attn": 5}
 _ATTENTION_CASES = ("", "/forward", "/large", "/large_forward", "/decoder", "/decoder_forward")
 #: Further ratios, by kind of device, case and peer.
@@ -46,6 +52,13 @@ FURTHER = {
         "resize_masks/sam2": {"transformers": 10},
         "cross_entropy": _LOSS,
         "cross_entropy/150_classes": _LOSS,
+        **{
+            f"{loss}{case}": dict.fromkeys([*ratios, PLAIN], 10) if "resized" in case else ratios
+            for loss, ratios in _CLASS_LOSSES.items()
+            for case in ("", "/binary", "/volume", "/resized", "/binary_resized")
+        },
+        "focal_loss/anchors": {PLAIN: 10, COMPILED: 2},
+        "deeplabv3plus": {STOCK: 1.25},
         "heatmaps_to_keypoints": {TORCHVISION: 10},
         "faster_rcnn": {STOCK: 1.5},
         "faster_rcnn/no_threshold": {STOCK: 1.5},

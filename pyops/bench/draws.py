@@ -18,6 +18,7 @@ from pyops.bench.cases import (
     cross_entropy,
     deformable_attention,
     heatmaps,
+    losses,
     mask_logits,
     nms,
     paste_masks,
@@ -324,6 +325,21 @@ def _cross_entropy(deal: Dealer, resized: bool = False) -> Build:
     )
 
 
+def _class_losses(deal: Dealer) -> dict[str, Any]:
+    style = deal.style(backward=True, module=True)
+    shape = deal.shape(deal.work(20e6, style), deal("classes", 1, 1, *_CLASSES), 4)
+    stride = _stride(deal) if deal.flag("resized") else 1
+    return {"style": style, "shape": shape, "stride": stride, **deal.labels(shape[1])}
+
+
+def _dice_loss(deal: Dealer) -> Build:
+    return partial(losses.dice, with_cross_entropy=deal.flag("added"), **_class_losses(deal))
+
+
+def _binary_cross_entropy(deal: Dealer) -> Build:
+    return partial(losses.binary, gamma=deal("gamma", 0, 2, 2, 1.5), **_class_losses(deal))
+
+
 def _upsample_argmax(deal: Dealer) -> Build:
     style = deal.style()
     shape = _logits(deal, style, 4)
@@ -393,6 +409,8 @@ OPS: dict[str, Callable[[Dealer], Build]] = {
     "mask_iou": _mask_iou,
     "cross_entropy": _cross_entropy,
     "upsample_cross_entropy": partial(_cross_entropy, resized=True),
+    "binary_cross_entropy": _binary_cross_entropy,
+    "dice_loss": _dice_loss,
     "upsample_argmax": _upsample_argmax,
     "confusion_matrix": _confusion_matrix,
     "decode_heatmaps": _decode_heatmaps,

@@ -40,6 +40,13 @@ def are_floating(*values: Any) -> bool:
     return all(isinstance(value, Tensor) and value.dtype in _FLOATS for value in values)
 
 
+def are_logits_and_labels(logits: Any, labels: Any) -> bool:
+    """Whether the losses' kernels take these two: not empty, and on one device."""
+    if not (are_floating(logits) and isinstance(labels, Tensor)) or labels.requires_grad:
+        return False
+    return logits.dim() > 1 and logits.numel() > 0 and logits.device == labels.device
+
+
 def is_observed(module: nn.Module) -> bool:
     """Whether to call `module` does more than its class's `forward`, so it cannot be bypassed."""
     if "forward" in vars(module):

@@ -48,6 +48,10 @@ LIBRARIES = {
         ),
     ),
     "detectron2": Library("0.6", "0.6", ("GeneralizedRCNN", "PanopticFPN", "RoI pooling modules")),
+    "segmentation_models_pytorch": Library(
+        "0.6", "0.6", ("DiceLoss", "JaccardLoss", "TverskyLoss", "FocalLoss")
+    ),
+    "monai": Library("1.6", "1.6", ("DiceLoss", "DiceCELoss")),
     "ultralytics": Library("8.4", "8.4", ("YOLO for detection, segmentation, pose and OBB",)),
 }
 

@@ -18,6 +18,7 @@ from pyops.bench.cases import (
     detectors,
     evaluation,
     heatmaps,
+    losses,
     mask_logits,
     nms,
     paste_masks,
@@ -53,6 +54,16 @@ SMALL = {
     "resized_loss": lambda device: cross_entropy.loss(
         device, Style(torch.bfloat16, passes="both"), shape=LOGITS, stride=4
     ),
+    "dice": lambda device: losses.dice(device, shape=LOGITS, stride=4, library_peer=True),
+    "dice_and_ce": lambda device: losses.dice(
+        device, shape=(2, 3, 4, 5, 6), with_cross_entropy=True, library_peer=True
+    ),
+    "binary_dice_and_ce": lambda device: losses.dice(
+        device, shape=(2, 1, 8, 8), with_cross_entropy=True, library_peer=True
+    ),
+    "focal": lambda device: losses.binary(device, shape=LOGITS, library_peer=True),
+    "focal_of_anchors": lambda device: losses.anchors(device, shape=(2, 30, 8)),
+    "softmax_focal": lambda device: losses.softmax_focal(device, shape=LOGITS),
     "labels": lambda device: confusion_matrix.counting(device, stride=None, shape=LOGITS),
     "logits": lambda device: confusion_matrix.counting(device, stride=4, shape=LOGITS),
     "argmax": lambda device: confusion_matrix.argmax(device, shape=LOGITS),

@@ -12,6 +12,7 @@ from pyops.bench.cases import (
     detectors,
     evaluation,
     heatmaps,
+    losses,
     mask_logits,
     nms,
     paste_masks,
@@ -36,6 +37,7 @@ _FAMILIES = (
     mask_logits,
     rle,
     cross_entropy,
+    losses,
     confusion_matrix,
     heatmaps,
 )

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torchvision.models.segmentation import lraspp_mobilenet_v3_large
 
 import pyops
@@ -44,6 +44,18 @@ def segformer(device: torch.device, shape: tuple[int, int, int, int] = _BATCH) -
     return _training.beside_patched(stock, lambda model: model(images, labels).loss)
 
 
+def deeplab(device: torch.device, shape: tuple[int, int, int, int] = (2, 19, 512, 512)) -> Workload:
+    import segmentation_models_pytorch as smp
+
+    images, labels = _batch(device, shape)
+    network = smp.DeepLabV3Plus("mobilenet_v2", encoder_weights=None, classes=shape[1])
+    criterion = smp.losses.FocalLoss("multiclass", ignore_index=_inputs.IGNORED)
+    stock = nn.ModuleDict({"network": network, "criterion": criterion}).to(device)
+    return _training.beside_patched(
+        stock, lambda both: both["criterion"](both["network"](images), labels)
+    )
+
+
 _TITLE = "training step, 150 classes, 2x512x512"
 CASES = [Case("lraspp", f"MobileNetV3 {_TITLE}", lraspp, is_model=True, is_default=False)]
 if find_spec("transformers"):
@@ -56,3 +68,6 @@ if find_spec("transformers"):
             is_default=False,
         )
     )
+if find_spec("segmentation_models_pytorch"):
+    _FOCAL = "MobileNetV2 training step with smp's focal loss, 19 classes, 2x512x512"
+    CASES.append(Case("deeplabv3plus", _FOCAL, deeplab, is_model=True, is_default=False))
