@@ -11,6 +11,15 @@ constexpr int kRoundMasks = kThreads;  // So many are bounded before any of them
 // A tile has few cells, so a warp bounds several masks at once.
 constexpr int kLanesPerMask = 4, kBoundedRows = 3, kBoundedColumns = 5;
 
+// The most blocks for each SM with which the float kernel spills no registers.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+template <int K>
+constexpr int kMinBlocks = K == kSingleTaps ? 5 : 4;
+#else
+template <int K>
+constexpr int kMinBlocks = 3;
+#endif
+
 template <class A>
 struct Params {
   Tiling<A> tiling;
@@ -183,9 +192,7 @@ __device__ __forceinline__ int list_in_order(const Bidder<A>* bidders, Range mas
 }
 
 template <class A, int K>
-__global__ void __launch_bounds__(kThreads, sizeof(A) == 8     ? 2
-                                            : K == kSingleTaps ? 5
-                                                               : 4)
+__global__ void __launch_bounds__(kThreads, sizeof(A) == 8 ? 2 : kMinBlocks<K>)
     merge_tiles(const __grid_constant__ Params<A> params) {
   const Problem& problem = params.tiling.problem;
   const Merge& merge = params.merge;

@@ -67,7 +67,7 @@ __device__ __forceinline__ Totals measure_lane(const TileResizer<A, K>& resizer,
 }
 
 template <class A, int K>
-__global__ void __launch_bounds__(kThreads, sizeof(A) == 8 ? 2 : 6)
+__global__ void __launch_bounds__(kThreads, sizeof(A) == 8 ? 2 : 5)
     measure_tiles(const __grid_constant__ Params<A> params) {
   Shared<A, K>& shared = *shared_memory<Shared<A, K>>();
   const Window tile = params.tiling.tile(blockIdx.x);
