@@ -6,6 +6,10 @@
 namespace pyops::resize_masks {
 namespace {
 
+// The most blocks for each SM with which the float kernel spills no registers.
+template <int K>
+constexpr int kMinBlocks = K == kSingleTaps ? 6 : 5;
+
 template <class A>
 struct Params {
   Tiling<A> tiling;
@@ -67,7 +71,7 @@ __device__ __forceinline__ Totals measure_lane(const TileResizer<A, K>& resizer,
 }
 
 template <class A, int K>
-__global__ void __launch_bounds__(kThreads, sizeof(A) == 8 ? 2 : 5)
+__global__ void __launch_bounds__(kThreads, sizeof(A) == 8 ? 2 : kMinBlocks<K>)
     measure_tiles(const __grid_constant__ Params<A> params) {
   Shared<A, K>& shared = *shared_memory<Shared<A, K>>();
   const Window tile = params.tiling.tile(blockIdx.x);

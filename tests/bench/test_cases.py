@@ -22,6 +22,7 @@ from pyops.bench.cases import (
     mask_logits,
     nms,
     paste_masks,
+    post_processing,
     resize_masks,
     rle,
     roi_align,
@@ -116,6 +117,15 @@ def test_the_same_ap_as_pycocotools():
     assert 0.05 < stats[0] < 0.95
     for library in "pycocotools", "hotcoco":
         assert workload.compare(stats, workload.peers[library]()).ok
+
+
+@pytest.mark.skipif(not post_processing.CASES, reason="needs transformers")
+@pytest.mark.parametrize("task", ["semantic", "instance", "panoptic"])
+def test_post_processing_agrees(task):
+    options = {"queries": 10, "side": 16, "size": (40, 50)}
+    workload = post_processing.post_processing(CPU, "MaskFormerImageProcessor", task, **options)
+    (stock,) = workload.peers.values()
+    assert workload.compare(workload.ours(), stock()).ok
 
 
 def test_names_are_unique():

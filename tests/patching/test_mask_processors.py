@@ -1,5 +1,7 @@
 """The post-processing of DETR, MaskFormer, Mask2Former, OneFormer and EoMT."""
 
+import warnings
+
 import pytest
 import torch
 
@@ -130,17 +132,35 @@ def test_wrong_arguments_get_the_librarys_errors():
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("task", TASKS[1:])
 @pytest.mark.parametrize("model", ["Mask2Former", "Eomt"])
-def test_narrow_types_and_waits_for_the_device(model, task, dtype):
+def test_narrow_types(model, task, dtype):
     outputs = model_outputs(1, dtype=dtype)
     stock, patched = [
         getattr(each, f"post_process_{task}_segmentation") for each in processors(model)
     ]
-    with Recorder() as recorder:
-        found = patched(outputs, target_sizes=SIZES[:1])[0]["segmentation"]
+    found = patched(outputs, target_sizes=SIZES[:1])[0]["segmentation"]
     assert found.dtype == stock(outputs, target_sizes=SIZES[:1])[0]["segmentation"].dtype
     if model == "Eomt":  # Its 16-bit bids tie wherever two sure masks overlap, and ours do not.
         outputs.masks_queries_logits = outputs.masks_queries_logits.float()
     wanted = stock(outputs, target_sizes=SIZES[:1])[0]["segmentation"]
     assert (found != wanted).float().mean() < (0.01 if dtype == torch.bfloat16 else 0.001)
-    names = [operator.name() for operator, _ in recorder.calls]
-    assert names.count("aten::nonzero") == 1
+
+
+@pytest.mark.backends("cuda")
+@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize("model", MODELS)
+def test_a_gpu_gives_the_same_map_and_is_seldom_waited_for(backend, model, task):
+    post_process = getattr(processors(model)[1], f"post_process_{task}_segmentation")
+    outputs = model_outputs(1)
+    wanted = post_process(outputs, target_sizes=SIZES[:1])[0]
+    outputs.logits = outputs.class_queries_logits = backend(outputs.logits)
+    outputs.pred_masks = outputs.masks_queries_logits = backend(outputs.pred_masks)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            found = post_process(outputs, target_sizes=SIZES[:1])[0]
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert sum("called a synchronizing" in str(warning.message) for warning in caught) <= 3
+    if task != "semantic":
+        found, wanted = found["segmentation"], wanted["segmentation"]
+    assert_same(found.cpu(), wanted)
