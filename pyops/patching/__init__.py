@@ -6,7 +6,7 @@ from typing import Any, Literal, get_args
 import torch
 
 from pyops import _libraries
-from pyops.patching import libraries, swap
+from pyops.patching import libraries, renamed, swap
 from pyops.patching.declaration import Place
 from pyops.patching.parts import Part, find_parts
 from pyops.patching.report import Entry, Report
@@ -17,15 +17,17 @@ Masks = Literal["float", "bool", "rle"]
 Logits = Literal["full", "low_res", "low_res_always"]
 
 
-def _untested_releases(parts: list[Part]) -> list[str]:
+def _release_notes(parts: list[Part]) -> list[str]:
     kinds = {type(part.value) for part in parts}
-    used = {library for kind in kinds for library in libraries.libraries_of(kind)}
-    return [
-        f"The swaps were tested with {name} {known.oldest} to {known.newest}, and this is "
-        f"{libraries.release(name)}."
-        for name, known in libraries.LIBRARIES.items()
-        if name in used and not libraries.is_tested(name)
-    ]
+    notes = []
+    for name in sorted({library for kind in kinds for library in libraries.libraries_of(kind)}):
+        known, release = libraries.LIBRARIES[name], libraries.release(name)
+        for error in libraries.import_errors(name):
+            notes.append(f"Some swaps were not tried, because of a change in {release}: {error}.")
+        if not libraries.is_tested(name):
+            tested = f"{name} {known.oldest} to {known.newest}"
+            notes.append(f"The swaps were tested with {tested}, and this is {release}.")
+    return notes
 
 
 def patch(model: Any, *, masks: Masks = "float", logits: Logits = "full") -> Report:
@@ -56,6 +58,7 @@ def patch(model: Any, *, masks: Masks = "float", logits: Logits = "full") -> Rep
     options = {"masks": masks, "logits": logits}
     idle = {name: value for name, value in options.items() if value != swap.DEFAULTS[name]}
     swaps_for = functools.cache(libraries.swaps_for)
+    missed_swaps = functools.cache(renamed.missed_swaps)
     entries = []
     for part in parts:
         place = Place(part.value, part.holders, options)
@@ -65,9 +68,12 @@ def patch(model: Any, *, masks: Masks = "float", logits: Logits = "full") -> Rep
             entries.append(Entry(part.path, candidate.what, reason))
             if candidate.option and reason is None:
                 idle.pop(candidate.option, None)
+        for candidate, reason in missed_swaps(part_class):
+            if candidate.is_used(place):
+                entries.append(Entry(part.path, candidate.what, reason))
 
     notes = [f"{name}={value!r} has no effect on this model." for name, value in idle.items()]
-    notes += _untested_releases(parts)
+    notes += _release_notes(parts)
     if not entries:
         notes.append("It knows these families:")
         notes += [

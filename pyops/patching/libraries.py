@@ -66,11 +66,29 @@ def libraries_of(kind: type) -> set[str]:
 
 
 @functools.cache
+def _load(library: str) -> tuple[tuple[Swap | Finder, ...], tuple[str, ...]]:
+    """The library's swaps, and the errors of the files that import a name which it lacks."""
+    swaps, errors, pending = list[Swap | Finder](), [], [f"{__package__}.{library}"]
+    while pending:
+        try:
+            module = import_module(pending.pop(0))
+        except ImportError as error:
+            if library_of(error.name or "") != library:
+                raise
+            errors.append(str(error).removesuffix(f" ({error.path})"))
+            continue
+        swaps += getattr(module, "SWAPS", ())
+        files = pkgutil.iter_modules(getattr(module, "__path__", []), f"{module.__name__}.")
+        pending += [file.name for file in files]
+    return tuple(swaps), tuple(dict.fromkeys(errors))
+
+
 def declared_swaps(library: str) -> tuple[Swap | Finder, ...]:
-    adapter = import_module(f"{__package__}.{library}")
-    files = pkgutil.iter_modules(getattr(adapter, "__path__", []), f"{adapter.__name__}.")
-    modules = [adapter, *[import_module(file.name) for file in files]]
-    return tuple(swap for module in modules for swap in getattr(module, "SWAPS", ()))
+    return _load(library)[0]
+
+
+def import_errors(library: str) -> tuple[str, ...]:
+    return _load(library)[1]
 
 
 def swap_for(declared: Swap | Finder, owner: type) -> Swap | None:

@@ -26,6 +26,10 @@ def _is_runner(value: Any) -> bool:
     return any(word in base.__name__ for base in kind.__mro__ for word in _RUNNERS)
 
 
+def _is_part(value: Any) -> bool:
+    return isinstance(value, nn.Module) or _is_runner(value)
+
+
 def _held(holder: Any) -> list[tuple[Any, Any]]:
     """By name, what `holder` has that may be swapped or may hold more."""
     attributes = dict(getattr(holder, "__dict__", {}))
@@ -33,18 +37,14 @@ def _held(holder: Any) -> list[tuple[Any, Any]]:
         # A module that it has not registered is not part of it, but a parent or a teacher.
         runners = [(name, value) for name, value in attributes.items() if _is_runner(value)]
         return [*holder.named_children(), *runners]
+    # Each entry of a list or dict is searched as if it had been given alone.
     if isinstance(holder, Mapping):
-        attributes = dict(holder)
-    elif isinstance(holder, list | tuple):
-        attributes = dict(enumerate(holder))
-    else:
-        for name in _MODEL_PROPERTIES:
-            attributes.setdefault(name, getattr(holder, name, None))
-    return [
-        (name, value)
-        for name, value in attributes.items()
-        if isinstance(value, nn.Module) or _is_runner(value)
-    ]
+        return list(holder.items())
+    if isinstance(holder, list | tuple):
+        return list(enumerate(holder))
+    for name in _MODEL_PROPERTIES:
+        attributes.setdefault(name, getattr(holder, name, None))
+    return [(name, value) for name, value in attributes.items() if _is_part(value)]
 
 
 def _walk(part: Part, seen: set[int]) -> Iterator[Part]:
@@ -66,7 +66,7 @@ def _label(model: Any) -> str:
 def find_parts(function: str, model: Any) -> list[Part]:
     """`model` and all that it holds, each once, a holder before its parts."""
     parts = list(_walk(Part(_label(model), model, ()), set()))
-    if len(parts) == 1 and not (isinstance(model, nn.Module) or _is_runner(model)):
+    if not any(_is_part(part.value) for part in parts):
         raise TypeError(
             f"{function}: model must be a torch.nn.Module or an image processor, or hold one as a "
             f"pipeline or trainer does, got {type(model).__name__}"

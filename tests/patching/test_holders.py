@@ -56,7 +56,9 @@ def test_lightnings_trainer_and_a_module_that_keeps_a_processor():
     [
         lambda model: SimpleNamespace(detector=model),
         lambda model: [model, model],
-        lambda model: {"student": model},
+        lambda model: {"student": model, "steps": 3},
+        lambda model: [nn.Identity(), {"teachers": [model]}],
+        lambda model: [nn.Identity(), SimpleNamespace(model=model)],
         lambda model: torch.compile(model, backend="eager"),
         nn.DataParallel,
     ],

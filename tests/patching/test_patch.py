@@ -5,6 +5,7 @@ import functools
 import inspect
 import io
 import pickle
+import sys
 import textwrap
 
 import pytest
@@ -14,6 +15,7 @@ from torchvision.models.detection import roi_heads, rpn, transform
 from torchvision.ops import boxes
 
 import pyops
+from pyops.patching import libraries
 from tests.helpers import assert_same, on_two_ranks, run_python
 from tests.patching import detectors
 from tests.patching.examples.torchvision import rcnn
@@ -87,6 +89,29 @@ def test_a_method_that_a_release_has_renamed(model, monkeypatch):
     monkeypatch.delattr(RPN, "filter_proposals")
     (entry,) = pyops.patch(model).skipped
     assert entry.reason.endswith(f"it has no {RPN.__module__}.{RPN.__name__}.filter_proposals")
+
+
+@pytest.mark.parametrize(
+    ("module", "name"), [(RPN.__module__, "Proposer"), ("torchvision.moved.rpn", RPN.__name__)]
+)
+def test_a_class_that_a_release_has_renamed_is_reported(model, monkeypatch, module, name):
+    renamed = type(name, RPN.__bases__, {**vars(RPN), "__module__": module})
+    monkeypatch.setattr(inspect.getmodule(RPN), RPN.__name__, renamed)
+    model.rpn.__class__ = renamed
+    (entry,) = pyops.patch(model).skipped
+    assert (entry.module, entry.what) == ("rpn", "NMS")
+    assert entry.reason.endswith(f"{module}.{name}, and no {RPN.__module__}.{RPN.__name__}")
+
+
+def test_a_release_without_a_name_that_some_swaps_import(model, monkeypatch):
+    monkeypatch.delattr(torchvision.ops.poolers, "LevelMapper")
+    monkeypatch.delitem(sys.modules, "pyops.patching.torchvision.poolers", raising=False)
+    monkeypatch.setattr(libraries, "_load", libraries._load.__wrapped__)
+    report = pyops.patch(model)
+    assert "rpn" in [entry.module for entry in report.changed]
+    (note,) = report.notes
+    assert note.startswith("Some swaps were not tried")
+    assert "'LevelMapper'" in note
 
 
 def test_nothing_outside_the_instance_changes(model):
