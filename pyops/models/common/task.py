@@ -68,6 +68,8 @@ class Prompts:
     boxes: Tensor | None = None
     #: The category of each box, if the boxes are from a COCO file.
     category_ids: Sequence[Any] | None = None
+    #: The categories of the COCO file that gives the boxes or the ids.
+    categories: Collection[Category] = ()
     #: [P, 3]: x, y, and 1 for a point on the object or 0 for one beside it.
     points: Tensor | None = None
     mask: Path | None = None

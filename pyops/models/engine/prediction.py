@@ -129,6 +129,7 @@ def predict(
         images = folders.Listing(
             ((image.file_name, image) for image in listing.images), listing.path
         )
+        prompts = dataclasses.replace(prompts, categories=list(listing.categories.values()))
         if isinstance(data, DataWithIds):
             data = data.with_ids_of(listing.categories.values())
     for path in names:

@@ -8,6 +8,7 @@ import torch
 from torchvision.ops import box_convert
 
 import pyops
+from pyops.io.classes import ClassTable
 from pyops.io.images import Photo, read_photo, read_values
 from pyops.io.source import require_map_fits
 from pyops.models.common import crops, drawing
@@ -82,12 +83,19 @@ def predict_labels(data: AllBoxesData, model: CLIP, photo: Photo, prompts: Promp
     image, boxes, texts = read_photo(photo), prompts.boxes, prompts.texts
     scores = model.predict([image.to(model.device)], texts, None if boxes is None else [boxes])[0]
     boxes = crops.whole_box(image) if boxes is None else boxes
+    best = scores.argmax(dim=1).tolist()
     records = rows_of(
         bbox=box_convert(boxes, "xyxy", "xywh").tolist(),
-        name=[texts[index] for index in scores.argmax(dim=1).tolist()],
+        name=[texts[index] for index in best],
         score=scores.amax(dim=1).tolist(),
         scores=[dict(zip(texts, row, strict=True)) for row in scores.tolist()],
     )
+    if prompts.categories:
+        ids = ClassTable.of(range(len(texts)), texts).ids_in(prompts.categories)
+        for record, index in zip(records, best, strict=True):
+            record["category_id"] = ids[index]
+    for record, category_id in zip(records, prompts.category_ids or (), strict=False):
+        record["given_category_id"] = category_id
     return Prediction(drawing.objects_on(image, records), records)
 
 

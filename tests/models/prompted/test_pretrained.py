@@ -215,6 +215,24 @@ def test_clip_equals_transformers_pipeline(clip, tmp_path):
     assert "at least two labels" in failing("predict", "clip", path, *options[:2])
 
 
+def test_clips_records_have_the_ids_of_its_choice_and_of_the_given_box(clip, tmp_path):
+    images = [{"id": 7, "file_name": "a.png"}]
+    categories = [{"id": 5, "name": "cat"}, {"id": 1, "name": "dog"}, {"id": 3, "name": "thing"}]
+    box = {"id": 1, "image_id": 7, "category_id": 3, "bbox": [2, 2, 20, 20]}
+    boxes, photo = tmp_path / "boxes.json", tmp_path / "a.png"
+    boxes.write_text(json.dumps({"images": images, "categories": categories, "annotations": [box]}))
+    Image.new("RGB", (32, 32)).save(photo)
+
+    def record(*texts):
+        options = {"model_options": {"checkpoint": str(clip)}, "output": tmp_path / "results"}
+        return models.predict("clip", photo, text=texts, boxes=boxes, **options).records[0]
+
+    found = record("Dog", "cat")
+    assert found["category_id"] == {"Dog": 1, "cat": 5}[found["name"]]
+    assert (found["image_id"], found["given_category_id"]) == (7, 3)
+    assert record("hat", "bus")["category_id"] not in (1, 3, 5)
+
+
 def test_a_checkpoint_of_another_kind_is_refused(sam, clip):
     with pytest.raises(ValueError, match=r"whole CLIPModel|could not load"):
         models.create("clip", checkpoint=sam)
