@@ -198,6 +198,17 @@ def unpack(value: int) -> Colour:
     return value >> 16, value >> 8 & 255, value & 255
 
 
+def _hides_labels_in_alpha(image: ImageFile.ImageFile) -> bool:
+    """Whether some colour is both shown and transparent, as where an editor's eraser has been."""
+    if image.mode not in ("RGBA", "LA"):
+        return False
+    is_shown = np.asarray(image.getchannel("A")) > 0
+    if is_shown.all() or not is_shown.any():
+        return False
+    colours = np.asarray(image.convert("RGB")) @ np.array([1 << 16, 1 << 8, 1])
+    return bool(np.isin(colours[~is_shown], colours[is_shown]).any())
+
+
 def read_map(path: Path, *, use_exif: bool = True, allow_jpeg: bool = False) -> Map:
     """The stored values.
 
@@ -214,6 +225,12 @@ def read_map(path: Path, *, use_exif: bool = True, allow_jpeg: bool = False) -> 
         is_jpeg = image.format in ("JPEG", "MPO")
         mode = "L" if palette and is_grey else "RGB" if image.mode == "CMYK" else None
         pixels, _ = _read_pixels(path, image, mode, use_exif)
+        needs_alpha = pixels.itemsize == 1 and _hides_labels_in_alpha(image)
+    if needs_alpha:
+        raise ValueError(
+            f"{path} has pixels that differ only in their transparency, which is not read. "
+            "Save it without transparency, with a colour of its own for the background"
+        )
     if is_jpeg and not allow_jpeg:
         raise ValueError(f"{path} is a JPEG, whose compression changes values. Save maps as PNG")
     if pixels.ndim == 3 and (pixels == pixels[..., :1]).all():

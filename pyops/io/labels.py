@@ -34,8 +34,12 @@ def _yolo_folder(source: Source) -> Path:
 
 
 def _read_yolo(files: Dataset, source: Source, description_file: Path | None) -> Dataset:
-    path, folder = source.names_file or description_file, folders.folder_of(files.path)
-    description = yolo.read_description(path) if path else yolo.find_description(folder)
+    if description_file:
+        description: yolo.Description | None = yolo.read_description(description_file)
+    else:
+        description = yolo.find_description(folders.folder_of(files.path))
+    if source.names_file:
+        description = yolo.choose_description(description, yolo.read_description(source.names_file))
     files = with_sizes(with_items(files, source.items), source.exif)
     return yolo.read_yolo(files, description, source.names())
 

@@ -1,6 +1,7 @@
 """Files that name classes, and may give their numbers or colours."""
 
 import csv
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -57,6 +58,8 @@ def parse_colour(value: Any, place: str) -> Colour:
             value = list(bytes.fromhex(value.strip().removeprefix("#")))
         else:
             value = re.findall(r"[^\s,;:=()\[\]]+", value)
+    if not value:
+        raise ValueError(f"{place} has no colour. In YAML, #rrggbb needs quotes round it")
     try:
         return msgspec.convert(value, tuple[_Channel, _Channel, _Channel], strict=False)
     except msgspec.ValidationError:
@@ -194,4 +197,6 @@ def parse_names(given: str | Sequence[str]) -> list[ClassName]:
 
 
 def is_names_file(text: str) -> bool:
-    return text.lower().endswith(SUFFIXES)
+    """A bare word is a class's name, even if a file has that name too."""
+    is_path = bool(re.search(r"[./\\]", text)) and os.path.isfile(text)
+    return is_path or text.lower().endswith(SUFFIXES)

@@ -172,6 +172,8 @@ def select(
 ) -> Selection:
     """The objects of the table's classes, and of `names` if given. Only those are checked."""
     chosen = named_categories(dataset, names)
+    if not chosen:
+        raise ValueError(f"{dataset.path} has no object on these photos, and names no class")
     places = table.match(chosen)
     if not places:
         hint = ". Name its class with --class-names" if dataset.format == "instance maps" else ""

@@ -92,7 +92,7 @@ def with_items(dataset: Dataset, items: str) -> Dataset:
     images = chosen_items(dataset.images, items, dataset.path)
     if len(images) == len(dataset.images):
         return dataset
-    others = LeftOut("", len(dataset.images) - len(images), "photos", f"not in --items {items}")
+    others = LeftOut("", len(dataset.images) - len(images), "photos", f"not in the range {items}")
     return dataclasses.replace(dataset, images=images, left_out=[*dataset.left_out, others])
 
 

@@ -13,7 +13,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from pyops.io.classes import Category, Id, by_id, clean_name
+from pyops.io.classes import Category, Id, by_id, clean_name, loose_name
 from pyops.io.dataset import Annotation, Dataset
 from pyops.io.images import Size
 from pyops.io.names import ClassName, names_in, read_names
@@ -48,9 +48,28 @@ class Description:
     poses: _Poses
 
 
+def _read_list(path: Path) -> list[ClassName]:
+    """A class's number is that of its line, unless the lines give numbers that start from 0."""
+    names = read_names(path)
+    values = {entry.value for entry in names}
+    if path.name not in NAME_FILES or 0 in values:
+        return names
+    lines = read_lines(path)
+    for expected, (number, _) in enumerate(lines, lines[0][0]):
+        if number != expected:
+            raise ValueError(
+                f"{path}: line {expected} is blank, and tools differ on whether that is a class. "
+                "Remove it, or give it a name"
+            )
+    if values == {None}:
+        return names
+    # Such as "1 euro" and "2 euro".
+    return [ClassName(clean_name(line)) for _, line in lines]
+
+
 def read_description(path: Path) -> Description:
     if path.suffix.lower() not in (".yaml", ".yml"):
-        return Description(path, read_names(path), _Poses())
+        return Description(path, _read_list(path), _Poses())
     content = read_yaml(path)
     if not isinstance(content, dict) or "names" not in content:
         raise ValueError(f"{path} has no names of classes")
@@ -71,6 +90,14 @@ def find_description(folder: Path) -> Description | None:
             if [own.name for own in other.names] == [own.name for own in nearest.names]:
                 return other
     return nearest
+
+
+def choose_description(own: Description | None, given: Description) -> Description:
+    """A plain list of the set's own names only chooses among them, in whatever order it is."""
+    if own is None or given.poses.kpt_shape or given.names[0].value is not None:
+        return given
+    known = {loose_name(entry.name) for entry in own.names}
+    return own if all(loose_name(entry.name) in known for entry in given.names) else given
 
 
 def _read_rows(path: Path) -> list[_Row]:

@@ -264,7 +264,7 @@ def test_every_class_that_is_not_scored_is_named(tmp_path):
         "  class  stored as  objects  photos",
         "  red    0                5       5",
         "  No objects of: green",
-        "  Left out: 2 photos: not in --items :6",
+        "  Left out: 2 photos: not in the range :6",
         "  Left out: 6 objects of grean: the model has no such class",
         "  Left out: 1 object of red: marked as crowds",
     ]

@@ -7,6 +7,7 @@ from PIL import Image
 
 from pyops.io.images import read_photo
 from pyops.io.labels import open_labels, open_objects
+from pyops.io.source import Source
 from pyops.models.detection.data import BoxData, KeypointData, MaskData
 from pyops.models.pose.data import PoseData
 from tests.io.sets import (
@@ -18,7 +19,7 @@ from tests.io.sets import (
     segmenter_scores,
 )
 from tests.io.test_images import tagged
-from tests.models.generated import COUNT, QUICK, SIDE, changed, dots, squares, succeeding
+from tests.models.generated import COUNT, QUICK, SIDE, changed, dots, failing, squares, succeeding
 
 pytest.importorskip("hotcoco")
 NAMES = {0: "red", 7: "green"}
@@ -270,3 +271,39 @@ def test_names_in_natural_order_with_any_endings_and_stray_files(tmp_path):
     ]
     with pytest.raises(ValueError, match="has no map"):
         open_labels(options([None, tmp_path], tmp_path))
+
+
+@pytest.fixture
+def yolo_set(tmp_path):
+    """One photo, whose one box is of class 1."""
+    Image.new("RGB", (40, 40)).save(tmp_path / "a.png")
+    (tmp_path / "a.txt").write_text("1 0.5 0.5 0.2 0.2")
+
+    def box_class(names, **others):
+        (tmp_path / "classes.txt").write_text(names)
+        dataset = open_labels(Source(tmp_path, tmp_path, **others))
+        return dataset.categories[1].name
+
+    return box_class
+
+
+def test_each_line_of_yolos_classes_is_a_class(yolo_set):
+    assert yolo_set("1 euro\n2 euro\n5 euro\n\n") == "2 euro"
+    assert yolo_set("0 cat\n1 dog\n") == "dog"
+    with pytest.raises(ValueError, match="line 2 is blank"):
+        yolo_set("cat\n\ndog\nfox")
+
+
+@pytest.mark.parametrize(("given", "name"), [("dog\ncat", "dog"), ("dog", "dog"), ("a\nb", "b")])
+@pytest.mark.parametrize("file", ["chosen.names", "chosen.lst"])
+def test_a_file_of_yolos_own_names_does_not_renumber_them(yolo_set, given, name, file, tmp_path):
+    (tmp_path / file).write_text(given)
+    assert yolo_set("cat\ndog", class_names=str(tmp_path / file)) == name
+
+
+def test_voc_files_without_any_object(tmp_path):
+    Image.new("RGB", (40, 40)).save(tmp_path / "a.png")
+    (tmp_path / "a.xml").write_text("<annotation></annotation>")
+    assert "has no object" in failing("train", "ssd", "--images", tmp_path, "--labels", tmp_path)
+    scoring = "--gt", tmp_path, "--results=a.json", "--iou-type=bbox"
+    assert "must be a COCO file" in failing("eval", *scoring)

@@ -96,6 +96,17 @@ def test_maps(mode, tmp_path):
     assert read_values(tmp_path / "map.png").tolist() == values.astype(int).tolist()
 
 
+@pytest.mark.parametrize("mode", ["LA", "RGBA"])
+def test_a_map_is_refused_if_its_transparency_matters(mode, tmp_path):
+    def read(*pixels):
+        Image.fromarray(np.array([pixels], np.uint8)).convert(mode).save(tmp_path / "map.png")
+        return read_values(tmp_path / "map.png").tolist()
+
+    assert read((0, 0), (1, 255), (2, 128)) == [[0, 1, 2]]
+    with pytest.raises(ValueError, match=r"map\.png .* transparency"):
+        read((0, 0), (1, 255), (1, 0))
+
+
 def test_an_optimisers_palette_of_greys(tmp_path):
     image = Image.fromarray(np.eye(2, dtype=np.uint8))
     image.putpalette([255, 255, 255, 0, 0, 0])

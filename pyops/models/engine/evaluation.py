@@ -128,6 +128,11 @@ def evaluate(
     if model and images and labels and not (gt or results or iou_type or for_detections):
         return _score_model(model, images, labels, device, log, **options)
     if gt and results and iou_type and not (model or images or labels):
+        if Path(gt).is_dir():
+            raise ValueError(
+                f"--gt must be a COCO file, and {gt} is a folder. For labels in another format, "
+                "give a run with --images and --labels"
+            )
         if iou_type == "panoptic" and options.keys() <= {"items"}:
             return _score_panoptic(Path(gt), Path(results), log, **options)
         if iou_type != "panoptic" and options.keys() - {"crowds", "items"} == for_detections:
