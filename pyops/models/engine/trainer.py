@@ -172,13 +172,13 @@ def join_parent_run(log: Log) -> None:
         sys.exit()
 
 
-def run_to_end(run: Path, machine: Machine, log: Log) -> None:
-    """Takes a run from its last checkpoint, or its start, to its end."""
+def run_to_end(run: Path, machine: Machine, log: Log) -> bool:
+    """Takes a run from its last checkpoint, or its start, to its end. False if it was there."""
     recipe, last = runs.read_recipe(run), run / runs.LAST
     machine.check(recipe)
     done = runs.Checkpoint.read(last).step if last.exists() else 0
     if done >= recipe.steps:
-        return
+        return False
     for stale in run.glob(f".*{writing.PARTIAL}"):
         stale.unlink(missing_ok=True)
 
@@ -190,7 +190,7 @@ def run_to_end(run: Path, machine: Machine, log: Log) -> None:
         with torch.no_grad():
             model.eval().fit(Examples(recipe, None, shuffle=False), recipe.seed)
         runs.save_weights(last, model, recipe, recipe.steps)
-        return
+        return True
     module = _Module(model, recipe, done, machine.workers)
     monitor = Monitor(run, recipe, model, done, log)
     with _as_parent(run, machine), warnings.catch_warnings():
@@ -201,3 +201,4 @@ def run_to_end(run: Path, machine: Machine, log: Log) -> None:
         finally:
             monitor.progress.hide()
         trainer.save_checkpoint(last)
+    return True

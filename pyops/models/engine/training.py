@@ -38,6 +38,20 @@ def _validation_set(training: DatasetOptions, options: dict[str, Any]) -> Datase
     return dataclasses.replace(training, **changes)
 
 
+def _other_items(val_items: str) -> str:
+    """The photos that are left to train on."""
+    start, _, stop = val_items.partition(":")
+    is_from_first = start in ("", "0")
+    if is_from_first and stop:
+        return f"{stop}:"
+    if not is_from_first and not stop:
+        return f":{start}"
+    raise ValueError(
+        f"--val-items {val_items} is not the first or the last part of the photos. Choose those "
+        "to train on with --items"
+    )
+
+
 def _check_options(name: str, options: dict[str, Any]) -> None:
     spec = registry.lookup(name)
     if spec.training == "none":
@@ -71,6 +85,8 @@ def _plan(
     spec, model_options = registry.lookup(name), model_options or {}
     if "proposals" in spec.takes:
         options.setdefault("proposals", SELECTIVE_SEARCH)
+    if "val_items" in options and not options.keys() & {"items", "val_images"}:
+        options["items"] = _other_items(str(options["val_items"]))
     if earlier and earlier.recipe.model == name:
         crop = crop or earlier.recipe.task.crop
     augment = options.pop("augment", spec.training == "gradients")
@@ -111,9 +127,15 @@ def _prepare(recipe: Recipe, earlier: runs.Checkpoint | None, output: Path, log:
     if recipe.validation:
         held_out = recipe.validation_data().samples(recipe.validation)
         log(f"For validation:\n{held_out.summary}")
+        if held_out.summary.classes and not any(row.count for row in held_out.summary.classes):
+            raise ValueError(
+                f"{recipe.validation.labels} has nothing to score on the validation photos, so no "
+                "checkpoint could be the best"
+            )
         sheets["val-examples.jpg"] = draw_sheet(recipe.validation_data(), held_out)
         if shared := len({x.photo for x in samples} & {x.photo for x in held_out}):
-            log(f"{shared} validation photos are also trained on, which flatters their scores.")
+            photos = "1 validation photo is" if shared == 1 else f"{shared} validation photos are"
+            log(f"{photos} also trained on, which flatters the scores.")
 
     def fill(folder: Path) -> None:
         for name, sheet in sheets.items():
@@ -154,7 +176,7 @@ def train(
         given = {"model": model, "images": images, "labels": labels} | options
         if settled := [k for k, v in given.items() if v is not None and k not in _MACHINE]:
             raise ValueError(f"{resume} has settled its {', '.join(settled)}. Start a new run")
-        run = Path(resume)
+        run = Path(resume).parent if Path(resume).name == runs.LAST else Path(resume)
     elif not (model and images and labels):
         raise ValueError("give a model, --images and --labels, or else --resume")
     elif not prepare_only and (machine.nodes > 1 or int(os.environ.get("WORLD_SIZE", 1)) > 1):
@@ -169,9 +191,9 @@ def train(
         machine.check(recipe)
         run = _prepare(recipe, earlier, Path(output), log)
     if not prepare_only:
-        trainer.run_to_end(run, machine, log)
+        has_trained = trainer.run_to_end(run, machine, log)
         if int(os.environ.get("RANK", 0)) == int(os.environ.get("LOCAL_RANK", 0)) == 0:
-            log(f"Saved {run / runs.LAST}")
+            log(f"Saved {run / runs.LAST}" if has_trained else f"{run} was finished already.")
             if (run / runs.BEST).exists():
                 log(f"{runs.Checkpoint.read(run).origin()} `eval` and `predict` use it.")
     return run

@@ -10,6 +10,7 @@ import torch
 
 from pyops import models
 from pyops.models.engine.monitor import Validator
+from pyops.models.engine.runs import read_recipe
 from tests.helpers import assert_same
 from tests.models.generated import (
     QUICK,
@@ -87,6 +88,7 @@ def test_the_best_checkpoint_survives_a_resume(model, make, name, values, tmp_pa
     succeeding("train", "--resume", run, "--device=cpu")
     assert (step_of(run / "best.ckpt"), step_of(run / "last.ckpt")) == (2, 5)
     assert "unfinished" not in succeeding("eval", run, *data)
+    assert "was finished already" in succeeding("train", "--resume", run / "last.ckpt")
     assert_same(models.load(run).state_dict(), models.load(run / "best.ckpt").state_dict())
 
 
@@ -117,6 +119,7 @@ def test_the_python_interface_and_its_lines(tmp_path):
         ("fcn", ["--val-images=a"], "give --val-images and --val-labels"),
         ("fcn", ["--validate-every=3"], "give --val-images and --val-labels"),
         ("fcn", ["--val-items=9:"], "none in 9:"),
+        ("fcn", ["--val-items=2:4"], "to train on with --items"),
         ("fcn", ["--val-items=4:", "--val-proposals=a"], "no use for --val-proposals"),
         ("fcn", ["--init=absent"], "absent could not be read"),
         ("ssd", ["--init=a", "--set=weights=b"], "leave out --set weights"),
@@ -127,6 +130,22 @@ def test_wrong_validation_leaves_no_run(model, options, message, tmp_path):
     arguments = *squares(tmp_path), *QUICK, "--output", tmp_path / "runs"
     assert message in failing("train", model, *arguments, *options)
     assert not (tmp_path / "runs").exists()
+
+
+@pytest.mark.parametrize(("held_out", "others"), [("6:", ":6"), (":2", "2:"), ("-1:", ":-1")])
+def test_validation_items_are_not_trained_on(held_out, others, tmp_path):
+    run = trained(tmp_path, "fcn", squares(tmp_path), f"--val-items={held_out}", "--prepare-only")
+    recipe = read_recipe(run)
+    assert (recipe.source.items, recipe.validation.items) == (others, held_out)
+
+
+def test_validation_photos_need_an_object(tmp_path):
+    def empty_the_last_photo(content):
+        content["annotations"] = [own for own in content["annotations"] if own["image_id"] != 7]
+
+    data = changed(outlines(tmp_path), empty_the_last_photo)
+    arguments = *data, *QUICK, "--val-items=7:", "--output", tmp_path / "runs"
+    assert "nothing to score" in failing("train", "centernet", *arguments)
 
 
 def test_a_run_starts_from_an_earlier_ones_weights(tmp_path):
