@@ -126,6 +126,28 @@ def _guess_keypoint_shape(rows: list[list[float]]) -> tuple[int, int] | None:
     return (extra // 3, 3) if are_flags else None
 
 
+def _looks_like_pose(row: list[float]) -> bool:
+    """Read as an outline, it would have a stray second corner: the box's width and height."""
+    if len(row) < 9 or len(row) % 2 == 0:
+        return False
+    x, y, width, height = row[1:5]
+
+    def is_in_box(point: tuple[float, float]) -> bool:
+        return abs(point[0] - x) <= width / 2 and abs(point[1] - y) <= height / 2
+
+    labelled = [point for point in zip(row[5::2], row[6::2], strict=True) if max(point) > 0]
+    return all(map(is_in_box, labelled)) and not is_in_box((width, height))
+
+
+def _refuse_poses_without_shape(rows: list[list[float]], path: Path) -> None:
+    """About half of COCO's poses look so, and one in a thousand of its outlines."""
+    if len({len(row) for row in rows}) == 1 and 4 * sum(map(_looks_like_pose, rows)) > len(rows):
+        raise ValueError(
+            f"{path} has lines that look like a box and keypoints, and not like outlines. Add "
+            f"kpt_shape: [{(len(rows[0]) - 5) // 2}, 2] to its data.yaml"
+        )
+
+
 def _pixels(fractions: Sequence[float], size: Size) -> list[float]:
     """From x and y in turn."""
     if (largest := max(map(abs, fractions))) > _MAX_FRACTION:
@@ -182,8 +204,10 @@ def read_yolo(
         )
     description = description or Description(Path("--class-names"), list(names), _Poses())
     rows = [_read_rows(image.label_file) if image.label_file else [] for image in images]
-    shape = description.poses.kpt_shape
-    shape = shape or _guess_keypoint_shape([numbers for own in rows for _, numbers in own])
+    all_rows = [numbers for own in rows for _, numbers in own]
+    shape = description.poses.kpt_shape or _guess_keypoint_shape(all_rows)
+    if not shape:
+        _refuse_poses_without_shape(all_rows, path)
     categories = _categories(description.names, description.poses, shape, description.path)
     for image, own in zip(images, rows, strict=True):
         assert image.size is not None

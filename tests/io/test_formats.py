@@ -301,6 +301,14 @@ def test_a_file_of_yolos_own_names_does_not_renumber_them(yolo_set, given, name,
     assert yolo_set("cat\ndog", class_names=str(tmp_path / file)) == name
 
 
+def test_yolos_poses_are_not_taken_for_outlines(yolo_set, tmp_path):
+    (tmp_path / "a.txt").write_text("1 0.5 0.5 0.6 0.5 0.6 0.7 0.5 0.7")
+    assert yolo_set("cat\ndog") == "dog"
+    (tmp_path / "a.txt").write_text("1 0.5 0.5 0.2 0.2 0.45 0.55 0 0 0.5 0.42")
+    with pytest.raises(ValueError, match=r"kpt_shape: \[3, 2\]"):
+        yolo_set("cat\ndog")
+
+
 def test_voc_files_without_any_object(tmp_path):
     Image.new("RGB", (40, 40)).save(tmp_path / "a.png")
     (tmp_path / "a.xml").write_text("<annotation></annotation>")
