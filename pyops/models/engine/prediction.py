@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import errno
 import json
 import os
 from collections.abc import Sequence
@@ -99,7 +100,12 @@ def _save_images(prediction: Prediction, folder: Path, name: Path) -> Record:
     overlay = (prediction.overlay * 255).round().byte().permute(1, 2, 0)
     for pattern, pixels in {"{}.overlay.jpg": overlay, **prediction.maps}.items():
         (path := folder / pattern.format(name)).parent.mkdir(parents=True, exist_ok=True)
-        Image.fromarray(pixels.numpy()).save(path, quality=92 if pixels is overlay else None)
+        try:
+            Image.fromarray(pixels.numpy()).save(path, quality=92 if pixels is overlay else None)
+        except OSError as error:
+            if error.errno != errno.ENAMETOOLONG:  # Other errors would be the same for every photo.
+                raise
+            raise ValueError(f"{name} has too long a name to take an ending. Shorten it") from None
     return {"map": str(path)} if prediction.maps else {}
 
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 from PIL import Image, features
 
+from pyops import models
 from tests.models.generated import (
     COUNT,
     failing,
@@ -114,3 +115,12 @@ def test_an_unfinished_run_shows_its_step(data, segmenter, tmp_path):
     facts = scores(path, data)["checkpoint"]
     assert (facts["step"], facts["steps"]) == (20, 80)
     assert "unfinished" not in succeeding("eval", segmenter, *data)
+
+
+def test_a_photo_whose_name_is_too_long_is_passed_over(tmp_path):
+    long, short = tmp_path / f"{'a' * 245}.png", tmp_path / "b.png"
+    for path in long, short:
+        Image.effect_noise((16, 16), 80).save(path)
+    results = models.predict("kmeans", [long, short], output=tmp_path / "results")
+    assert list(results.errors) == [long]
+    assert (results.folder / "b.png.overlay.jpg").exists()
