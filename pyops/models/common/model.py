@@ -126,17 +126,27 @@ class Segmenter(Model):
 
     class_weights: Tensor
 
-    def __init__(self, num_classes: int) -> None:
+    def __init__(self, num_classes: int, loss: str = "cross_entropy") -> None:
         super().__init__()
         at_least(2, num_classes=num_classes)
+        self.loss_name = one_of("loss", loss, "cross_entropy", "focal", "dice", "dice_ce")
         self.register_buffer("class_weights", torch.ones(num_classes))
 
     def loss(self, batch: Example) -> Loss:
         """The batch has "labels", [N, H, W], and may have a "weight" to add for each pixel."""
-        labels = batch["labels"]
+        logits, labels = self(batch["photo"]), batch["labels"]
+        if self.loss_name in ("dice", "dice_ce"):
+            added = 1.0 if self.loss_name == "dice_ce" else 0.0
+            dice = pyops.dice_loss(logits, labels, ignore_index=IGNORED, cross_entropy=added)
+            return Loss.of_mean(dice, len(labels))
         weight = (self.class_weights[labels] + batch.get("weight", 0)) * (labels != IGNORED)
         total = pyops.upsample_cross_entropy(
-            self(batch["photo"]), labels, ignore_index=IGNORED, reduction="sum", pixel_weight=weight
+            logits,
+            labels,
+            ignore_index=IGNORED,
+            reduction="sum",
+            pixel_weight=weight,
+            gamma=2.0 if self.loss_name == "focal" else 0.0,
         )
         return Loss(total, weight.sum())
 

@@ -11,9 +11,14 @@ class FCN(Segmenter):
     """Class scores from each map down to `stride`, summed from the coarsest up."""
 
     def __init__(
-        self, num_classes: int, stride: int = 8, backbone: str = BACKBONE, pretrained: bool = True
+        self,
+        num_classes: int,
+        stride: int = 8,
+        backbone: str = BACKBONE,
+        pretrained: bool = True,
+        loss: str = "cross_entropy",
     ) -> None:
-        super().__init__(num_classes)
+        super().__init__(num_classes, loss)
         self.backbone = Pyramid(backbone, pretrained, one_of("stride", stride, 8, 16, 32))
         self.scores = nn.ModuleList(nn.Conv2d(c, num_classes, 1) for c in self.backbone.channels)
         for parameter in self.scores.parameters():

@@ -15,8 +15,14 @@ class SegNet(Segmenter):
 
     backbone: Backbone
 
-    def __init__(self, num_classes: int, backbone: str = BACKBONE, pretrained: bool = True) -> None:
-        super().__init__(num_classes)
+    def __init__(
+        self,
+        num_classes: int,
+        backbone: str = BACKBONE,
+        pretrained: bool = True,
+        loss: str = "cross_entropy",
+    ) -> None:
+        super().__init__(num_classes, loss)
         self.backbone = Backbone(backbone, pretrained, num_classes=0)
         if not isinstance(net := self.backbone.net, ResNet):
             raise ValueError(f"segnet's backbone must be one of timm's ResNets, got {backbone!r}")

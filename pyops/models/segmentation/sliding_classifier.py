@@ -23,6 +23,7 @@ class SlidingClassifier(Segmenter):
         window: int = 224,
         backbone: str = BACKBONE,
         pretrained: bool = True,
+        loss: str = "cross_entropy",
     ) -> None:
         if window < STRIDE or window % (2 * STRIDE) != STRIDE:
             raise ValueError(f"window must be an odd multiple of {STRIDE}, got {window}")
@@ -36,7 +37,7 @@ class SlidingClassifier(Segmenter):
         if not is_plain:
             raise ValueError(f"backbone must end in a mean and one linear layer, got {backbone!r}")
 
-        super().__init__(linear.out_features)
+        super().__init__(linear.out_features, loss)
         net.reset_classifier(0)
         self.backbone, self.cells = network.train(), window // STRIDE
         self.head = nn.Conv2d(linear.in_features, linear.out_features, 1)

@@ -43,13 +43,15 @@ class UNet(Segmenter):
         sigma: float = 5,
         backbone: str = BACKBONE,
         pretrained: bool = True,
+        loss: str = "cross_entropy",
     ) -> None:
-        super().__init__(num_classes)
+        super().__init__(num_classes, loss)
         if not (border >= 0 and sigma > 0):
             raise ValueError(f"border must be at least 0 and sigma above 0, got {border}, {sigma}")
         self.backbone = Pyramid(backbone, pretrained, 2)
         self.decoder = SkipDecoder(self.backbone.channels, num_classes)
-        self.prepare = partial(_with_borders, border, sigma) if border else None
+        weighs_borders = border > 0 and loss in ("cross_entropy", "focal")
+        self.prepare = partial(_with_borders, border, sigma) if weighs_borders else None
 
     def forward(self, photos: Tensor) -> Tensor:
         return self.decoder(self.backbone(photos))

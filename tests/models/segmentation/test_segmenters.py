@@ -1,5 +1,7 @@
 """Each segmenter learns a tiny generated set, and its parts match independent references."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import timm
@@ -7,7 +9,7 @@ import torch
 from PIL import Image
 from scipy.spatial.distance import cdist
 
-from pyops import models
+from pyops import models, reference
 from pyops.models.segmentation.unet import border_weights
 from tests.models.generated import (
     TINY,
@@ -111,3 +113,19 @@ def test_the_loss_weighs_pixels_by_class_and_border():
     )
     loss = model.loss({key: own[None] for key, own in example.items()})
     torch.testing.assert_close(loss.mean(), (losses * weight).sum() / weight.sum())
+
+
+@pytest.mark.parametrize(
+    ("loss", "oracle"),
+    [
+        ("focal", partial(reference.upsample_cross_entropy, gamma=2)),
+        ("dice", reference.dice_loss),
+        ("dice_ce", partial(reference.dice_loss, cross_entropy=1)),
+    ],
+)
+def test_the_choice_of_loss(loss, oracle):
+    model = create("unet", num_classes=3, loss=loss).eval()
+    photos, labels = torch.rand(1, 3, 32, 32), torch.randint(-1, 3, (1, 32, 32))
+    with torch.no_grad():
+        found = model.loss({"photo": photos, "labels": labels}).mean()
+        torch.testing.assert_close(found, oracle(model(photos), labels, ignore_index=-1))
