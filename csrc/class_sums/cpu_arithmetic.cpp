@@ -57,6 +57,14 @@ template <class A>
                                    Values<A>& labels) {
   const Options<A> options(problem);
   tile.read(channel_of(problem.target, c), labels.data);
+  const int vectors = tile.vectors();
+  if (!options.has_indices && tile.columns % kLanes<A> == 0) {
+    Integers<A> is_special{};
+    for (int v = 0; v < vectors; ++v) {
+      is_special |= ~((labels[v] >= 0) & (labels[v] <= options.largest_plain_target));
+    }
+    if (!any(is_special)) return;
+  }
   Vec<A> total{};
   tile.for_each_vector([&](int v, int64_t, int64_t, int count) {
     Vec<A> label = options.label_of(labels[v]);
@@ -107,10 +115,12 @@ PYOPS_FLATTEN void add_sigmoids(const Problem& problem, const Tile<A>& tile, con
     Vec<A> tile_sums[kSums] = {};
     for (int v = 0, vectors = tile.vectors(); v < vectors; ++v) {
       next_logits.fetch(c, v), next_targets.fetch(c, v);
-      const Sigmoid<Vec<A>> sigmoid(options, c, load(buffer.at(c, v)), labels[v]);
+      const Sigmoids<Vec<A>> sigmoid(options, c, {load(buffer.at(c, v))}, {labels[v]});
       if (options.with_overlap) sigmoid.add_overlap(tile_sums);
       if (options.with_loss) {
-        store(buffer.at(c, v), sigmoid.add_loss(pos_weight, weights[v], tile_sums));
+        Vec<A> loss[1];
+        sigmoid.add_loss(pos_weight, {weights[v]}, tile_sums, loss);
+        store(buffer.at(c, v), loss[0]);
       }
     }
     add_to_class(c, tile_sums, sums);
@@ -130,9 +140,11 @@ PYOPS_FLATTEN void differentiate_sigmoids(const Problem& problem, const Tile<A>&
     if (!is_summed) tile.read(channel_of(problem.losses, c), of_losses.data);
     for (int v = 0, vectors = tile.vectors(); v < vectors; ++v) {
       next_logits.fetch(c, v), next_targets.fetch(c, v);
-      const Sigmoid<Vec<A>> sigmoid(options, c, load(buffer.at(c, v)), labels[v]);
+      const Sigmoids<Vec<A>> sigmoid(options, c, {load(buffer.at(c, v))}, {labels[v]});
       const Vec<A> weight = is_summed ? weights[v] : weights[v] * of_losses[v];
-      store(buffer.at(c, v), sigmoid.gradient(upstream, weight));
+      Vec<A> gradient[1];
+      sigmoid.differentiate(upstream, {weight}, gradient);
+      store(buffer.at(c, v), gradient[0]);
     }
   });
 }
@@ -196,8 +208,7 @@ PYOPS_FLATTEN void differentiate_softmaxes(const Problem& problem, const Tile<A>
   const NextTile next_logits(problem, problem.logits.values, tile);
   const NextTile next_targets(problem, problem.target, tile);
   const int classes = problem.logits.classes(), vectors = tile.vectors();
-  const Matrix<const A> upstream{problem.sums.at<A>(tile.n), problem.sums.stride[1],
-                                 problem.sums.stride[2]};
+  const Matrix<const A> upstream{problem.sums.at<A>(tile.n), kSums, 1};
   Values<A> labels, scales, offsets, target_terms;
   read_labels(problem, tile, 0, nullptr, labels);
   for (int v = 0; v < vectors; ++v) {

@@ -22,7 +22,7 @@ __device__ __forceinline__ void write_softmaxes(const DeviceProblem<A>& problem,
     FlatGroup<T> group(problem.logits.values, pixels, first, count);
     A of_predicted[kClasses] = {};
     unrolled<kClasses>(count, [&](int j) {
-      of_predicted[j] = *problem.sums.template at<A>(pixels.n, first + j, kPredicted);
+      of_predicted[j] = problem.sums.template at<A>(pixels.n)[(first + j) * kSums + kPredicted];
     });
     for_pixels([&](int i) {
       unrolled<kClasses>(kClasses, [&](int j) {
@@ -53,11 +53,10 @@ __device__ __forceinline__ void write_sigmoids(const DeviceProblem<A>& problem,
             .template read<A>(problem.losses.data, of_losses);
         for_pixels([&](int i) { weights[i] *= of_losses[i]; });
       }
-      for_pixels([&](int i) {
-        const Sigmoid<A> sigmoid(problem.options, first + j, group.at(pixels, j, i),
-                                 targets.labels[j][i]);
-        group.values[j][i] = T(sigmoid.gradient(upstream, weights[i]));
-      });
+      A gradients[kPixels];
+      targets.sigmoids(problem.options, group, pixels, first, j)
+          .differentiate(upstream, weights, gradients);
+      for_pixels([&](int i) { group.values[j][i] = T(gradients[i]); });
     });
     group.write(problem.gradient, pixels, first, count);
   });
@@ -65,7 +64,7 @@ __device__ __forceinline__ void write_sigmoids(const DeviceProblem<A>& problem,
 
 // Blocks take their tasks in reverse order, because what forward read last may still be in L2.
 template <class T, bool kSoftmax, class A = Acc<T>>
-__global__ void __launch_bounds__(kSweepThreads, PlanarPixels<T>::kBlocksPerSm)
+__global__ void __launch_bounds__(kSweepThreads, kBlocksPerSm<FlatGroup<T>, kSoftmax>)
     write_gradient(const __grid_constant__ DeviceProblem<A> problem) {
   using Pixels = PlanarPixels<T>;
   for (int64_t task = Pixels::tasks(problem.logits) - 1 - blockIdx.x; task >= 0;

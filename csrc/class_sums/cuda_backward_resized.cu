@@ -20,7 +20,7 @@ struct SoftmaxProblem : DeviceProblem<A> {
 };
 
 template <class T, class A = Acc<T>>
-__global__ void __launch_bounds__(kSweepThreads, PlanarPixels<T>::kBlocksPerSm)
+__global__ void __launch_bounds__(kSweepThreads, kBlocksPerSm<ResizedGroup<T>, true>)
     prepare_softmaxes(const __grid_constant__ SoftmaxProblem<A> problem) {
   ResizedPixels<T>::for_each(problem.logits, [&](const ResizedPixels<T>& pixels) {
     Softmax<A> softmax[kPixels];
@@ -43,10 +43,10 @@ class SoftmaxColumn {
  public:
   using Problem = SoftmaxProblem<A>;
   using ClassValue = A;
-  static constexpr int kQuads = sizeof(A) == 8 ? 1 : 3, kBlocksPerSm = 4;
+  static constexpr int kQuads = sizeof(A) == 8 ? 1 : 3, kBlocksPerSm = sizeof(A) == 8 ? 3 : 4;
 
   static __device__ __forceinline__ A class_value(const Problem& problem, int64_t n, int c) {
-    return *problem.sums.template at<A>(n, c, kPredicted);
+    return upstream_sums<A>(problem, n, c)[kPredicted];
   }
 
   __device__ __forceinline__ SoftmaxColumn(const Problem& problem, const PixelRun<1, 0>& top,
@@ -81,7 +81,7 @@ class SigmoidColumn {
  public:
   using Problem = DeviceProblem<A>;
   using ClassValue = Upstream<A>;
-  static constexpr int kQuads = 1, kBlocksPerSm = 4;
+  static constexpr int kQuads = 1, kBlocksPerSm = sizeof(A) == 8 ? 2 : 4;
 
   static __device__ __forceinline__ ClassValue class_value(const Problem& problem, int64_t n,
                                                            int c) {
@@ -112,8 +112,10 @@ class SigmoidColumn {
     if (has_next) load_targets(problem);
     add([&](int j, const ClassValue& upstream, A logit) {
       if (j >= classes_.size()) return A(0);
-      return Sigmoid<A>(problem.options, classes_.begin + j, logit, labels[j])
-          .gradient(upstream, weights[j]);
+      A gradient[1];
+      Sigmoids<A>(problem.options, classes_.begin + j, {logit}, {labels[j]})
+          .differentiate(upstream, {weights[j]}, gradient);
+      return gradient[0];
     });
   }
 

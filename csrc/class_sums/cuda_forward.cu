@@ -8,10 +8,9 @@ namespace {
 
 using namespace cuda;
 
-template <class A>
-constexpr int kBlocksPerSm = sizeof(A) == 8 ? 2 : 5;
-// One wave on an H100. It is fixed, so that the order of the sums is the same on every GPU.
-constexpr int kMaxBlocks = 132 * kBlocksPerSm<float>;
+// The grid is one wave on an H100, whatever the GPU, so that the order of the sums is always the
+// same.
+constexpr int kSms = 132;
 
 template <class A>
 struct Params {
@@ -93,36 +92,27 @@ __device__ __forceinline__ void add_sigmoids(const DeviceProblem<A>& problem, co
     const Group group(problem.logits.values, pixels, first, count);
     GroupSums<A> sums(warp_sums, first, count);
     targets.read(problem, pixels, first, count, wrong);
-    const auto sigmoid = [&](int j, int i) {
-      return Sigmoid<A>(problem.options, first + j, group.at(pixels, j, i), targets.labels[j][i]);
-    };
-    if (problem.options.with_overlap) {
-      unrolled<kClasses>(count, [&](int j) {
-        for_pixels([&](int i) { sigmoid(j, i).add_overlap(sums.values[j]); });
-      });
+    unrolled<kClasses>(count, [&](int j) {
+      const auto sigmoids = targets.sigmoids(problem.options, group, pixels, first, j);
+      if (problem.options.with_overlap) sigmoids.add_overlap(sums.values[j]);
+      if (!problem.with_loss) return;
+      A weights[kPixels], losses[kPixels];
+      targets.read_weights(problem, pixels, first + j, weights);
+      sigmoids.add_loss(pos_weight_of<A>(problem, first + j), weights, sums.values[j], losses);
+      if (A* const unsummed = static_cast<A*>(problem.losses.data)) {
+        in_channel(pixels, problem.losses, first + j).write(unsummed, losses);
+      }
+    });
+    if (problem.options.with_overlap)
       sums.reduce(kIntersection), sums.reduce(kPredicted), sums.reduce(kTarget);
-    }
-    if (problem.with_loss) {
-      unrolled<kClasses>(count, [&](int j) {
-        const A pos_weight = pos_weight_of<A>(problem, first + j);
-        A weights[kPixels], losses[kPixels];
-        targets.read_weights(problem, pixels, first + j, weights);
-        for_pixels([&](int i) {
-          losses[i] = sigmoid(j, i).add_loss(pos_weight, weights[i], sums.values[j]);
-        });
-        if (A* const unsummed = static_cast<A*>(problem.losses.data)) {
-          in_channel(pixels, problem.losses, first + j).write(unsummed, losses);
-        }
-      });
-      if (warp_sums) sums.reduce(kLoss), sums.reduce(kWeight);
-    }
+    if (problem.with_loss) sums.reduce(kLoss), sums.reduce(kWeight);
     sums.write();
   });
 }
 
 // The blocks of one row of the grid share an image.
 template <class Group, bool kSoftmax, class A = typename Group::A>
-__global__ void __launch_bounds__(kSweepThreads, kBlocksPerSm<A>)
+__global__ void __launch_bounds__(kSweepThreads, kBlocksPerSm<Group, kSoftmax>)
     sweep(const __grid_constant__ Params<A> params) {
   using Pixels = typename Group::Pixels;
   const DeviceProblem<A>& problem = params.problem;
@@ -183,7 +173,9 @@ void run(const Problem& problem, Context& context) {
   const Problem split = with_split_plane(problem);
   const int64_t images = problem.logits.values.size[0];
   const int64_t tasks = Group::Pixels::tasks(split.logits) / images;
-  const int64_t blocks = std::clamp<int64_t>(kMaxBlocks / images, 1, tasks);
+  const int wave =
+      kSms * (problem.softmax ? kBlocksPerSm<Group, true> : kBlocksPerSm<Group, false>);
+  const int64_t blocks = std::clamp<int64_t>(wave / images, 1, tasks);
   // The parts of a split plane are further rows of partial sums.
   const int64_t rows = blocks * kWarps * split.logits.classes() / problem.logits.classes();
   const int64_t sums = int64_t(problem.logits.classes()) * kSums;

@@ -61,17 +61,25 @@ __device__ __forceinline__ cuda::Elements in_channel(const Pixels& pixels, const
   return elements;
 }
 
-// Calls f(elements) with the pixels' places in channel c. In the usual case all but the first are
-// known at compile time.
-template <class Pixels, class F>
-__device__ __forceinline__ void with_elements(const Pixels& pixels, const View& map, int c, F f) {
-  const cuda::Elements elements = in_channel(pixels, map, c);
+// Calls f(j, plane, elements) for `count` channels from `first` on, where `elements` are the
+// pixels' places in `plane`. In the usual case those are known at compile time.
+template <class Stored, int N, class Pixels, class F>
+__device__ __forceinline__ void for_planes(const View& map, const Pixels& pixels, int first,
+                                           int count, F f) {
+  const cuda::Elements start = in_channel(pixels, map, first);
+  const auto visit = [&](int planes, cuda::Elements elements) {
+    Stored* plane = static_cast<Stored*>(map.data) + start.first;
+    cuda::unrolled<N>(N, [&](int j) {
+      if (j < planes) f(j, plane, elements);
+      plane += map.stride[1];
+    });
+  };
   if constexpr (std::is_base_of_v<cuda::PixelRun<0, kWarp>, Pixels>) {
     if (map.stride[3] == 1 && pixels.warp_count == Pixels::kWarpPixels) {
-      return f(cuda::Elements{elements.first, kWarp, kPixels});
+      return visit(count, {0, kWarp, kPixels});
     }
   }
-  f(elements);
+  visit(count, {0, start.step, start.count});
 }
 
 // Reads `count` channels of a map from `first` on. Other entries become 0.
@@ -82,11 +90,8 @@ __device__ __forceinline__ void read_map(const View& map, const Pixels& pixels, 
     using Stored = decltype(zero);
     // Nothing is converted until all the loads are in flight.
     Stored stored[N][kPixels] = {};
-    with_elements(pixels, map, first, [&](cuda::Elements elements) {
-      cuda::unrolled<N>(count, [&](int j) {
-        elements.read<Stored>(map.data, stored[j]);
-        elements.first += map.stride[1];
-      });
+    for_planes<Stored, N>(map, pixels, first, count, [&](int j, Stored* plane, cuda::Elements at) {
+      at.read<Stored>(plane, stored[j]);
     });
     cuda::unrolled<N>(
         N, [&](int j) { cuda::for_pixels([&](int i) { values[j][i] = Acc<T>(stored[j][i]); }); });
@@ -100,7 +105,8 @@ __device__ __forceinline__ void to_labels(const DeviceProblem<A>& problem, const
                                           int c, A (&labels)[kPixels], int64_t& wrong) {
   A total = 0;
   cuda::for_pixels([&](int i) {
-    labels[i] = i < pixels.count ? problem.options.label_of(labels[i]) : A(kIgnored);
+    const A label = problem.options.label_of(labels[i]);
+    labels[i] = i < pixels.count ? label : A(kIgnored);
     total += labels[i];
   });
   if (total == total || wrong >= 0) return;
@@ -131,11 +137,8 @@ struct FlatGroup {
       transpose<true>();
       return;
     }
-    with_elements(pixels, map, first, [&](cuda::Elements elements) {
-      cuda::unrolled<kClasses>(count, [&](int j) {
-        elements.read<T>(map.data, values[j]);
-        elements.first += map.stride[1];
-      });
+    for_planes<T, kClasses>(map, pixels, first, count, [&](int j, T* plane, cuda::Elements at) {
+      at.read<T>(plane, values[j]);
     });
   }
 
@@ -149,11 +152,8 @@ struct FlatGroup {
       return for_own_elements(map, pixels, first, count,
                               [&](int j, int i, T* element) { *element = values[j][i]; });
     }
-    with_elements(pixels, map, first, [&](cuda::Elements elements) {
-      cuda::unrolled<kClasses>(count, [&](int j) {
-        elements.write(static_cast<T*>(map.data), values[j]);
-        elements.first += map.stride[1];
-      });
+    for_planes<T, kClasses>(map, pixels, first, count, [&](int j, T* plane, cuda::Elements at) {
+      at.write(plane, values[j]);
     });
   }
 
@@ -231,6 +231,12 @@ struct ResizedGroup {
   }
 };
 
+// As many as fit without spilling registers.
+template <class Group, bool kSoftmax>
+constexpr int kBlocksPerSm = sizeof(typename Group::A) == 8 ? 2
+                             : kSoftmax                     ? 5
+                                                            : 4;
+
 // The labels and weights of a thread's pixels under a sigmoid, one group of classes at a time.
 template <class T>
 struct SigmoidTargets {
@@ -245,6 +251,12 @@ struct SigmoidTargets {
     if (problem.has_indices && first > 0) return;
     const int channels = problem.has_indices ? 1 : count;
     read_map<T>(problem.target, pixels, first, channels, labels);
+    const A largest = problem.options.largest_plain_target;
+    bool are_plain = pixels.count == kPixels;
+    for (const auto& row : labels) {
+      for (const A target : row) are_plain &= (target >= 0) & (target <= largest);
+    }
+    if (are_plain) return;
     cuda::unrolled<kClasses>(kClasses, [&](int j) {
       if (j < channels) {
         to_labels(problem, pixels, first + j, labels[j], wrong);
@@ -252,6 +264,17 @@ struct SigmoidTargets {
         cuda::for_pixels([&](int i) { labels[j][i] = labels[0][i]; });
       }
     });
+  }
+
+  // The sigmoids of a group's class j.
+  template <class Group>
+  __device__ __forceinline__ Sigmoids<A, kPixels> sigmoids(const Options<A>& options,
+                                                           const Group& group,
+                                                           const typename Group::Pixels& pixels,
+                                                           int first, int j) const {
+    A logits[kPixels];
+    cuda::for_pixels([&](int i) { logits[i] = group.at(pixels, j, i); });
+    return {options, first + j, logits, labels[j]};
   }
 
   template <class Pixels>
@@ -284,7 +307,7 @@ __device__ __forceinline__ void take_softmax(const DeviceProblem<A>& problem, co
     A of_predicted[kClasses] = {};
     if constexpr (kForGradient) {
       cuda::unrolled<kClasses>(count, [&](int j) {
-        of_predicted[j] = *problem.sums.template at<A>(pixels.n, first + j, kPredicted);
+        of_predicted[j] = problem.sums.template at<A>(pixels.n)[(first + j) * kSums + kPredicted];
       });
     }
     cuda::for_pixels([&](int i) {
@@ -315,9 +338,8 @@ template <class A>
 __device__ __forceinline__ SoftmaxGradient<A> gradient_of(const DeviceProblem<A>& problem,
                                                           int64_t n, const Softmax<A>& softmax) {
   const int c = softmax.label >= 0 ? int(softmax.label) : 0;
-  return SoftmaxGradient<A>::of(problem.options, softmax,
-                                *problem.sums.template at<A>(n, c, kIntersection),
-                                *problem.sums.template at<A>(n, c, kLoss));
+  const A* const upstream = upstream_sums<A>(problem, n, c);
+  return SoftmaxGradient<A>::of(problem.options, softmax, upstream[kIntersection], upstream[kLoss]);
 }
 
 }  // namespace pyops::class_sums

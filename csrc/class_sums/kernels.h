@@ -29,7 +29,7 @@ struct Problem {
   Logits logits;
   View target;          // A map.
   View pixel_weight;    // A map, or absent. Sigmoid only.
-  View pos_weight;      // [C] of Acc, or absent. Sigmoid only.
+  View pos_weight;      // [C] of Acc, contiguous, or absent. Sigmoid only.
   bool softmax;         // Otherwise each logit has its own sigmoid.
   bool has_indices;     // Whether the target has class numbers, rather than probabilities.
   double ignore_index;  // NaN if there is none.
@@ -42,7 +42,7 @@ struct Problem {
   bool focal_from_loss;
 
   // Forward writes one of these two, and backward reads the upstream gradient of one.
-  View sums;    // [N, C, kSums] of Acc. Contiguous in forward.
+  View sums;    // [N, C, kSums] of Acc, contiguous.
   View losses;  // A map of Acc, with each logit's cross-entropy. Sigmoid only.
 
   View gradient;  // Contiguous or channels-last.

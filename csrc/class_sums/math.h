@@ -15,6 +15,7 @@ using cross_entropy::softmax_exp;
 template <class A>
 struct Options {
   A ignore_index, largest_target;
+  A largest_plain_target;  // Targets from 0 up to this are their own labels.
   A rounder;  // Adding it to a target and taking it away again changes only a fractional index.
   A gamma, negative_share, share_per_target;
   bool has_indices, with_overlap, by_minimum, squared, with_loss, focal_from_loss;
@@ -22,30 +23,30 @@ struct Options {
   PYOPS_INLINE explicit Options(const Problem& problem)
       : ignore_index(A(problem.ignore_index)),
         largest_target(problem.has_indices ? A(problem.logits.classes() - 1) : A(1)),
+        largest_plain_target(problem.has_indices || (ignore_index >= 0 && ignore_index <= 1) ? -1
+                                                                                             : 1),
         rounder(problem.has_indices ? 1 / std::numeric_limits<A>::epsilon() : A(0)),
         gamma(A(problem.gamma)),
         negative_share(A(problem.negative_share)),
         share_per_target(A(problem.positive_share - problem.negative_share)),
         has_indices(problem.has_indices),
         with_overlap(problem.overlap != Overlap::kNone),
-        by_minimum(problem.overlap == Overlap::kMinimum),
+        by_minimum(problem.overlap == Overlap::kMinimum && may_be_soft(problem)),
         squared(problem.overlap == Overlap::kSquared),
         with_loss(problem.with_loss),
-        focal_from_loss(problem.focal_from_loss) {}
+        focal_from_loss(problem.focal_from_loss && may_be_soft(problem)) {}
+
+  static PYOPS_INLINE bool may_be_soft(const Problem& problem) {
+    return !problem.has_indices && problem.target.dtype < DType::Bool;
+  }
 
   // A target's "label": itself, kIgnored, or NaN if it is out of range.
   template <class V>
   PYOPS_INLINE V label_of(V target) const {
     const auto is_valid =
         (target >= 0) & (target <= largest_target) & ((target + rounder) - rounder == target);
-    return target == ignore_index ? splat<V>(A(kIgnored)) : is_valid ? target : splat<V>(kNaN<A>);
-  }
-
-  // The probability that a label gives to class c. A wrong label gives NaN.
-  template <class V>
-  PYOPS_INLINE V probability_of(int c, V label) const {
-    if (!has_indices) return label;
-    return label == A(c) ? splat<V>(A(1)) : label * A(0);
+    const V checked = is_valid ? target : splat<V>(kNaN<A>);
+    return target == ignore_index ? splat<V>(A(kIgnored)) : checked;
   }
 };
 
@@ -60,7 +61,14 @@ PYOPS_INLINE WrongValue wrong_target(const Problem& problem, int64_t index) {
 
 template <class A>
 PYOPS_INLINE A pos_weight_of(const Problem& problem, int c) {
-  return problem.pos_weight.data ? *problem.pos_weight.at<A>(c) : A(1);
+  return problem.pos_weight.data ? problem.pos_weight.at<A>()[c * int(problem.pos_weight.stride[0])]
+                                 : A(1);
+}
+
+// The upstream gradients of one class's sums.
+template <class A>
+PYOPS_INLINE const A* upstream_sums(const Problem& problem, int64_t n, int c) {
+  return problem.sums.at<A>(n) + c * int(problem.sums.stride[1]);
 }
 
 // What the gradient needs for one class of one image: the upstream gradients of three of its sums,
@@ -70,68 +78,99 @@ struct Upstream {
   A intersection, predicted, loss, pos_weight;
 
   static PYOPS_INLINE Upstream of(const Problem& problem, int64_t n, int c) {
-    const View& sums = problem.sums;
-    if (!sums.data) return {0, 0, 1, pos_weight_of<A>(problem, c)};
-    return {*sums.at<A>(n, c, kIntersection), *sums.at<A>(n, c, kPredicted),
-            *sums.at<A>(n, c, kLoss), pos_weight_of<A>(problem, c)};
+    if (!problem.sums.data) return {0, 0, 1, pos_weight_of<A>(problem, c)};
+    const A* const sums = upstream_sums<A>(problem, n, c);
+    return {sums[kIntersection], sums[kPredicted], sums[kLoss], pos_weight_of<A>(problem, c)};
   }
 };
 
-// One logit under a sigmoid, and its target.
-template <class V>
-class Sigmoid {
+// N logits of one class under a sigmoid, and their targets. Each option is tested once for all N,
+// because on a GPU such a test costs as much as a step of the arithmetic.
+template <class V, int N = 1>
+class Sigmoids {
   using A = typename Math<V>::Scalar;
+  using Values = V[N];
 
  public:
-  PYOPS_INLINE Sigmoid(const Options<A>& options, int c, V logit, V label)
-      : options_(options), logit_(logit), label_(label), t_(options.probability_of(c, label)) {
-    // One division serves both 1 / (1 + e) and e / (2 + e).
-    const V e = softmax_exp(negative_magnitude(logit)), plus_one = e + 1, plus_two = e + 2;
-    const V reciprocal = divide_by_sum(splat<V>(A(1)), plus_one * plus_two);
-    const V larger = plus_two * reciprocal, smaller = e * larger;
-    p_ = logit > 0 ? larger : smaller, q_ = logit > 0 ? smaller : larger;
-    ratio_ = e * plus_one * reciprocal;
+  PYOPS_INLINE Sigmoids(const Options<A>& options, int c, const Values& logits,
+                        const Values& labels)
+      : options_(options) {
+    each([&](int i) {
+      logit_[i] = logits[i], t_[i] = label_[i] = labels[i];
+      // One division serves both 1 / (1 + e) and e / (2 + e).
+      const V e = softmax_exp(negative_magnitude(logits[i])), plus_one = e + 1, plus_two = e + 2;
+      const V reciprocal = divide_by_sum(splat<V>(A(1)), plus_one * plus_two);
+      const V larger = plus_two * reciprocal, smaller = e * larger;
+      p_[i] = logits[i] > 0 ? larger : smaller, q_[i] = logits[i] > 0 ? smaller : larger;
+      ratio_[i] = e * plus_one * reciprocal;
+    });
+    if (!options.has_indices) return;
+    // A wrong label stays NaN.
+    each([&](int i) { t_[i] = labels[i] == A(c) ? splat<V>(A(1)) : labels[i] * A(0); });
   }
 
   PYOPS_INLINE void add_overlap(V (&sums)[kSums]) const {
-    const V p = label_ == kIgnored ? V{} : p_, t = label_ == kIgnored ? V{} : t_;
-    sums[kIntersection] += options_.by_minimum ? (t < p ? t : p) : p * t;
-    sums[kPredicted] += options_.squared ? p * p : p;
-    sums[kTarget] += options_.squared ? t * t : t;
+    const auto add = [&](bool by_minimum, bool squared) {
+      each([&](int i) {
+        const V p = unless_ignored(i, p_[i]), t = unless_ignored(i, t_[i]);
+        const V intersection = sums[kIntersection];
+        sums[kIntersection] = by_minimum ? intersection + (t < p ? t : p) : fma(p, t, intersection);
+        sums[kPredicted] += squared ? p * p : p;
+        sums[kTarget] += squared ? t * t : t;
+      });
+    };
+    if (!options_.by_minimum && !options_.squared) return add(false, false);
+    add(options_.by_minimum, options_.squared);
   }
 
-  // Returns the weighted loss that it adds.
-  PYOPS_INLINE V add_loss(A pos_weight, V pixel_weight, V (&sums)[kSums]) const {
-    const V weight = label_ == kIgnored ? V{} : pixel_weight;
-    const V loss = weight == 0 ? V{} : weight * loss_and_slope(pos_weight).loss;
-    sums[kLoss] += loss, sums[kWeight] += weight;
-    return loss;
+  // `losses` gets the weighted losses that it adds.
+  PYOPS_INLINE void add_loss(A pos_weight, const Values& pixel_weights, V (&sums)[kSums],
+                             Values& losses) const {
+    Values slopes;
+    losses_and_slopes(pos_weight, losses, slopes);
+    each([&](int i) {
+      const V weight = unless_ignored(i, pixel_weights[i]);
+      losses[i] = weight == 0 ? V{} : weight * losses[i];
+      sums[kLoss] += losses[i], sums[kWeight] += weight;
+    });
   }
 
-  // `weight` is the pixel's weight, times the upstream gradient of a loss that is not summed.
-  PYOPS_INLINE V gradient(const Upstream<A>& upstream, V weight) const {
-    V result{};
+  // `weights` are the pixels' weights, times the upstream gradient of a loss that is not summed.
+  PYOPS_INLINE void differentiate(const Upstream<A>& upstream, const Values& weights,
+                                  Values& gradients) const {
+    each([&](int i) { gradients[i] = V{}; });
     if (options_.with_loss) {
-      result =
-          weight == 0 ? V{} : weight * upstream.loss * loss_and_slope(upstream.pos_weight).slope;
+      Values losses, slopes;
+      losses_and_slopes(upstream.pos_weight, losses, slopes);
+      each([&](int i) {
+        gradients[i] = weights[i] == 0 ? V{} : weights[i] * upstream.loss * slopes[i];
+      });
     }
-    if (options_.with_overlap) {
-      V of_intersection = t_;
-      if (options_.by_minimum) {
-        of_intersection = p_ < t_ ? splat<V>(A(1)) : p_ > t_ ? V{} : splat<V>(A(0.5));
-      }
-      const V of_predicted = options_.squared ? p_ + p_ : splat<V>(A(1));
-      const V by_probability = Math<V>::multiply_add(
-          splat<V>(upstream.intersection), of_intersection, upstream.predicted * of_predicted);
-      result = Math<V>::multiply_add(by_probability, p_ * q_, result);
+    const auto add_overlap = [&](bool by_minimum, bool squared) {
+      each([&](int i) {
+        const V p = p_[i], t = t_[i], one = splat<V>(A(1));
+        const V of_minimum = p < t ? one : p > t ? V{} : splat<V>(A(0.5));
+        const V by_probability = fma(splat<V>(upstream.intersection), by_minimum ? of_minimum : t,
+                                     upstream.predicted * (squared ? p + p : one));
+        gradients[i] = fma(by_probability, p * q_[i], gradients[i]);
+      });
+    };
+    if (options_.by_minimum || options_.squared) {
+      add_overlap(options_.by_minimum, options_.squared);
+    } else if (options_.with_overlap) {
+      add_overlap(false, false);
     }
-    return label_ == kIgnored ? V{} : result;
+    each([&](int i) { gradients[i] = unless_ignored(i, gradients[i]); });
   }
 
  private:
-  struct Loss {
-    V loss, slope;  // The slope is the derivative by the logit.
-  };
+  template <class F>
+  static PYOPS_INLINE void each(F f) {
+    PYOPS_UNROLL
+    for (int i = 0; i < N; ++i) f(i);
+  }
+
+  static PYOPS_INLINE V fma(V a, V b, V c) { return Math<V>::multiply_add(a, b, c); }
 
   static PYOPS_INLINE V negative_magnitude(V x) {
     if constexpr (std::is_floating_point_v<V>) {
@@ -142,42 +181,58 @@ class Sigmoid {
     }
   }
 
-  // log(1 + e) = 2 atanh(e / (2 + e)), by its series. It keeps all digits of a small loss.
-  PYOPS_INLINE V log_one_plus_e() const {
-    constexpr int kTerms = sizeof(A) == 4 ? 7 : 16;
-    const V square = ratio_ * ratio_;
-    V sum = splat<V>(A(2.0 / (2 * kTerms - 1)));
-    PYOPS_UNROLL
-    for (int k = kTerms - 2; k >= 0; --k) {
-      sum = Math<V>::multiply_add(sum, square, splat<V>(A(2.0 / (2 * k + 1))));
-    }
-    return sum * ratio_;
+  PYOPS_INLINE V unless_ignored(int i, V value) const {
+    return label_[i] == kIgnored ? V{} : value;
   }
 
-  PYOPS_INLINE Loss loss_and_slope(A pos_weight) const {
-    const auto fma = [](V a, V b, V c) { return Math<V>::multiply_add(a, b, c); };
-    const V positive = pos_weight * t_, negative = 1 - t_;
-    const V wrong_side = logit_ > 0 ? negative : -positive;
-    V loss = fma(positive + negative, log_one_plus_e(), wrong_side * logit_);
-    V slope = fma(negative, p_, -(positive * q_));
-    if (options_.gamma != 0) {
-      V miss = fma(t_, q_, negative * p_), miss_slope = (negative - t_) * (p_ * q_);
-      if (options_.focal_from_loss) {
-        const V hit = softmax_exp(-loss);
-        miss = 1 - hit, miss_slope = hit * slope;
-      }
-      const auto focal = cross_entropy::power(miss, options_.gamma);
-      slope = fma(focal.value, slope, focal.slope * miss_slope * loss);
-      loss *= focal.value;
+  // log(1 + e) = 2 atanh(e / (2 + e)), by its series. It keeps all digits of a small loss.
+  PYOPS_INLINE V log_one_plus_e(int i) const {
+    constexpr int kTerms = sizeof(A) == 4 ? 6 : 16;
+    const V square = ratio_[i] * ratio_[i];
+    V sum = splat<V>(A(2.0 / (2 * kTerms - 1)));
+    PYOPS_UNROLL
+    for (int k = kTerms - 2; k >= 0; --k) sum = fma(sum, square, splat<V>(A(2.0 / (2 * k + 1))));
+    return sum * ratio_[i];
+  }
+
+  // The slopes are the derivatives by the logits.
+  PYOPS_INLINE void losses_and_slopes(A pos_weight, Values& losses, Values& slopes) const {
+    each([&](int i) {
+      const V positive = pos_weight * t_[i], negative = 1 - t_[i];
+      const V wrong_side = logit_[i] > 0 ? negative : -positive;
+      losses[i] = fma(positive + negative, log_one_plus_e(i), wrong_side * logit_[i]);
+      slopes[i] = fma(negative, p_[i], -(positive * q_[i]));
+    });
+    const auto focus = [&](A gamma, bool from_loss) {
+      each([&](int i) {
+        const V negative = 1 - t_[i];
+        V miss = fma(t_[i], q_[i], negative * p_[i]);
+        V miss_slope = (negative - t_[i]) * (p_[i] * q_[i]);
+        if (from_loss) {
+          const V hit = softmax_exp(-losses[i]);
+          miss = 1 - hit, miss_slope = hit * slopes[i];
+        }
+        const auto focal = cross_entropy::power(miss, gamma);
+        slopes[i] = fma(focal.value, slopes[i], focal.slope * miss_slope * losses[i]);
+        losses[i] *= focal.value;
+      });
+    };
+    if (options_.gamma == 2 && !options_.focal_from_loss) {
+      focus(2, false);
+    } else if (options_.gamma != 0) {
+      focus(options_.gamma, options_.focal_from_loss);
     }
-    const V share = fma(splat<V>(options_.share_per_target), t_, splat<V>(options_.negative_share));
-    return {share * loss, share * slope};
+    each([&](int i) {
+      const V share =
+          fma(splat<V>(options_.share_per_target), t_[i], splat<V>(options_.negative_share));
+      losses[i] *= share, slopes[i] *= share;
+    });
   }
 
   const Options<A>& options_;
-  V logit_, label_, t_;
-  V p_, q_;  // The sigmoid, and 1 less it.
-  V ratio_;  // e / (2 + e), where e is exp(-|logit|).
+  Values logit_, label_, t_;
+  Values p_, q_;  // The sigmoid, and 1 less it.
+  Values ratio_;  // e / (2 + e), where e is exp(-|logit|).
 };
 
 // One pixel under a softmax, after a pass over its classes. Below, e is exp(logit - largest).

@@ -55,7 +55,7 @@ class Description {
       const View weight = call.view(*arguments.pos_weight, "pos_weight", 1, "[C]");
       call.require(weight.size[0] == classes, "pos_weight must have shape [", classes,
                    "], one for each channel, got ", ShapeOf{*arguments.pos_weight});
-      problem.pos_weight = weight.dtype == acc_dtype(dtype)
+      problem.pos_weight = weight.dtype == acc_dtype(dtype) && arguments.pos_weight->is_contiguous()
                                ? weight
                                : call.view(call.copy(*arguments.pos_weight, acc_dtype(dtype)),
                                            "pos_weight", 1, "[C]");
@@ -183,7 +183,8 @@ Tensor gradient(const Tensor& grad, bool channels_last, const Tensor& input, con
     return result;
   }
   if (summed) {
-    problem.sums = call.view(grad, "grad", 3, "[N, C, 5]");
+    problem.sums =
+        call.view(grad.is_contiguous() ? grad : call.copy(grad, sum_dtype), "grad", 3, "[N, C, 5]");
   } else {
     problem.losses = description.like_logits(grad, sum_dtype);
   }

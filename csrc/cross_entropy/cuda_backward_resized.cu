@@ -15,9 +15,9 @@ class Column {
   static constexpr int kQuads = sizeof(A) == 8 ? 1 : 3;
 // Five blocks fit an SM without spilling registers only on sm_90.
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ == 900
-  static constexpr int kBlocksPerSm = 5;
+  static constexpr int kBlocksPerSm = sizeof(A) == 8 ? 3 : 5;
 #else
-  static constexpr int kBlocksPerSm = 4;
+  static constexpr int kBlocksPerSm = sizeof(A) == 8 ? 3 : 4;
 #endif
 
   static __device__ __forceinline__ A class_value(const Problem& problem, int64_t, int c) {

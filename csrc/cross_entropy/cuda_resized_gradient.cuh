@@ -236,7 +236,7 @@ __device__ __forceinline__ void walk_down(const Params<A, Column>& params, const
 }
 
 template <class T, class Column, class A = Acc<T>>
-__global__ void __launch_bounds__(kThreads, sizeof(A) == 8 ? 3 : Column::kBlocksPerSm)
+__global__ void __launch_bounds__(kThreads, Column::kBlocksPerSm)
     write_resized(const __grid_constant__ Params<A, Column> params) {
   const Logits& logits = params.problem.logits;
   const int64_t* const size = logits.values.size;
