@@ -58,10 +58,10 @@ template <class A>
   const Options<A> options(problem);
   tile.read(channel_of(problem.target, c), labels.data);
   const int vectors = tile.vectors();
-  if (!options.has_indices && tile.columns % kLanes<A> == 0) {
+  if (options.keeps_probabilities && tile.columns % kLanes<A> == 0) {
     Integers<A> is_special{};
     for (int v = 0; v < vectors; ++v) {
-      is_special |= ~((labels[v] >= 0) & (labels[v] <= options.largest_plain_target));
+      is_special |= ~((labels[v] >= 0) & (labels[v] <= 1));
     }
     if (!any(is_special)) return;
   }

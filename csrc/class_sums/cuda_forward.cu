@@ -173,8 +173,7 @@ void run(const Problem& problem, Context& context) {
   const Problem split = with_split_plane(problem);
   const int64_t images = problem.logits.values.size[0];
   const int64_t tasks = Group::Pixels::tasks(split.logits) / images;
-  const int wave =
-      kSms * (problem.softmax ? kBlocksPerSm<Group, true> : kBlocksPerSm<Group, false>);
+  const int wave = kSms * (problem.softmax ? kH100Blocks<Group, true> : kH100Blocks<Group, false>);
   const int64_t blocks = std::clamp<int64_t>(wave / images, 1, tasks);
   // The parts of a split plane are further rows of partial sums.
   const int64_t rows = blocks * kWarps * split.logits.classes() / problem.logits.classes();

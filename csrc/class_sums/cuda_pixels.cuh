@@ -125,6 +125,7 @@ struct FlatGroup {
   using Pixels = cuda::PlanarPixels<T>;
   using Stage = T[kClasses][kWarp * kPixels + 8];  // Padded against bank conflicts.
   static constexpr int kSharedBytes = kWarps * sizeof(Stage);
+  static constexpr bool kIsResized = false;
 
   T values[kClasses][kPixels];
 
@@ -208,6 +209,7 @@ struct ResizedGroup {
   using A = Acc<T>;
   using Pixels = cuda::ResizedPixels<T>;
   static constexpr int kSharedBytes = 0;
+  static constexpr bool kIsResized = true;
 
   A upper[kClasses], lower[kClasses];
 
@@ -231,11 +233,20 @@ struct ResizedGroup {
   }
 };
 
-// As many as fit without spilling registers.
+// As many blocks as fit an SM of an H100 without spilling registers.
 template <class Group, bool kSoftmax>
-constexpr int kBlocksPerSm = sizeof(typename Group::A) == 8 ? 2
-                             : kSoftmax                     ? 5
-                                                            : 4;
+constexpr int kH100Blocks = sizeof(typename Group::A) == 8   ? 2
+                            : kSoftmax || !Group::kIsResized ? 5
+                                                             : 4;
+
+// Code for other GPUs takes more registers.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ == 900
+template <class Group, bool kSoftmax>
+constexpr int kBlocksPerSm = kH100Blocks<Group, kSoftmax>;
+#else
+template <class Group, bool kSoftmax>
+constexpr int kBlocksPerSm = kH100Blocks<Group, kSoftmax> - 1;
+#endif
 
 // The labels and weights of a thread's pixels under a sigmoid, one group of classes at a time.
 template <class T>
@@ -251,12 +262,14 @@ struct SigmoidTargets {
     if (problem.has_indices && first > 0) return;
     const int channels = problem.has_indices ? 1 : count;
     read_map<T>(problem.target, pixels, first, channels, labels);
-    const A largest = problem.options.largest_plain_target;
-    bool are_plain = pixels.count == kPixels;
+    // As unsigned integers, negative numbers and NaN are larger than 1.
+    using Bits = std::conditional_t<sizeof(A) == 4, uint32_t, uint64_t>;
+    Bits largest = 0;
     for (const auto& row : labels) {
-      for (const A target : row) are_plain &= (target >= 0) & (target <= largest);
+      for (const A target : row) largest = std::max(largest, bit_cast<Bits>(target));
     }
-    if (are_plain) return;
+    const bool are_probabilities = largest <= bit_cast<Bits>(A(1));
+    if (problem.options.keeps_probabilities && are_probabilities && pixels.count == kPixels) return;
     cuda::unrolled<kClasses>(kClasses, [&](int j) {
       if (j < channels) {
         to_labels(problem, pixels, first + j, labels[j], wrong);

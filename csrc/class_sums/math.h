@@ -15,16 +15,14 @@ using cross_entropy::softmax_exp;
 template <class A>
 struct Options {
   A ignore_index, largest_target;
-  A largest_plain_target;  // Targets from 0 up to this are their own labels.
   A rounder;  // Adding it to a target and taking it away again changes only a fractional index.
   A gamma, negative_share, share_per_target;
   bool has_indices, with_overlap, by_minimum, squared, with_loss, focal_from_loss;
+  bool keeps_probabilities;  // Whether every target from 0 to 1 is its own label.
 
   PYOPS_INLINE explicit Options(const Problem& problem)
       : ignore_index(A(problem.ignore_index)),
         largest_target(problem.has_indices ? A(problem.logits.classes() - 1) : A(1)),
-        largest_plain_target(problem.has_indices || (ignore_index >= 0 && ignore_index <= 1) ? -1
-                                                                                             : 1),
         rounder(problem.has_indices ? 1 / std::numeric_limits<A>::epsilon() : A(0)),
         gamma(A(problem.gamma)),
         negative_share(A(problem.negative_share)),
@@ -34,7 +32,8 @@ struct Options {
         by_minimum(problem.overlap == Overlap::kMinimum && may_be_soft(problem)),
         squared(problem.overlap == Overlap::kSquared),
         with_loss(problem.with_loss),
-        focal_from_loss(problem.focal_from_loss && may_be_soft(problem)) {}
+        focal_from_loss(problem.focal_from_loss && may_be_soft(problem)),
+        keeps_probabilities(!has_indices && !(ignore_index >= 0 && ignore_index <= 1)) {}
 
   static PYOPS_INLINE bool may_be_soft(const Problem& problem) {
     return !problem.has_indices && problem.target.dtype < DType::Bool;
@@ -222,6 +221,7 @@ class Sigmoids {
     } else if (options_.gamma != 0) {
       focus(options_.gamma, options_.focal_from_loss);
     }
+    if (options_.share_per_target == 0 && options_.negative_share == 1) return;
     each([&](int i) {
       const V share =
           fma(splat<V>(options_.share_per_target), t_[i], splat<V>(options_.negative_share));

@@ -138,6 +138,12 @@ def test_logits_of_ten_thousand_give_finite_results(backend, loss, size):
     assert all(result.isfinite().all() for result in found)
 
 
+@pytest.mark.parametrize("ignore_index", [0, 1])
+def test_an_ignore_index_that_is_also_a_probability(backend, ignore_index):
+    logits, masks = torch.randn(1, 2, 16, 32), torch.randint(2, (1, 2, 16, 32))
+    assert_as_reference(backend, "binary_cross_entropy", logits, masks, ignore_index=ignore_index)
+
+
 def test_empty_masks(backend):
     logits, empty = backend(torch.zeros(2, 1, 4, 4), torch.zeros(2, 4, 4))
     found = with_gradient(lambda x: sigmoid_dice(x, empty), logits)
