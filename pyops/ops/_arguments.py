@@ -34,6 +34,22 @@ def constant(op: str, name: str, value: Any) -> Tensor:
     return tensor(op, name, value).detach()
 
 
+def refuse_gradient(op: str, name: str, value: Tensor | None) -> None:
+    """For an argument that the result depends on, but that gets no gradient."""
+    if value is not None and value.requires_grad:
+        raise ValueError(
+            f"{op}: {name} must not require a gradient, got a tensor of shape {list(value.shape)} "
+            "that does. Detach it, or to learn it, multiply the unreduced result by it"
+        )
+
+
+def require_constants(op: str, **values: Any) -> None:
+    """Each must be None, or a tensor of which no gradient is wanted."""
+    for name, value in values.items():
+        if value is not None and tensor(op, name, value).requires_grad and torch.is_grad_enabled():
+            refuse_gradient(op, name, value)
+
+
 def planes(op: str, name: str, masks: Any) -> Tensor:
     """[N, H, W] masks from those or from [N, 1, H, W]."""
     return masks.squeeze(1) if tensor(op, name, masks).dim() == 4 and masks.shape[1] == 1 else masks

@@ -10,6 +10,7 @@ from torch.autograd import forward_ad
 
 from pyops._nested import leaves
 from pyops.ops import _torch
+from pyops.ops._arguments import refuse_gradient
 from pyops.ops._schema import Schema
 
 #: A schema that ends in this argument can leave out the results that only backward needs. Callers
@@ -54,13 +55,7 @@ class Derivative:
 
     def refuse_constants(self, arguments: Any) -> None:
         for name in self.gradient.refused if self.gradient else ():
-            value = getattr(arguments, name)
-            if value is not None and value.requires_grad:
-                raise ValueError(
-                    f"{self.schema.name}: {name} must not require a gradient, got a tensor of "
-                    f"shape {list(value.shape)} that does. Detach it, or to learn it, multiply "
-                    "the unreduced result by it"
-                )
+            refuse_gradient(self.schema.name, name, getattr(arguments, name))
 
     def refuse_tangents(self, args: Sequence[Any]) -> None:
         for value in leaves(self.watched_values(args)):

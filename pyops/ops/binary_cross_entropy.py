@@ -4,7 +4,7 @@ from typing import get_args
 
 from torch import Tensor
 
-from pyops.ops._arguments import describe, tensor
+from pyops.ops._arguments import describe, require_constants, tensor
 from pyops.ops._class_sums import class_sums, loss_from_sums
 from pyops.ops._tracing import fx_leaf
 from pyops.ops.cross_entropy import Reduction
@@ -47,12 +47,11 @@ def binary_cross_entropy(
         A scalar, or for "none" the loss of each resized logit. It is float32 for 16-bit logits.
     """
     input, target = tensor(_OP, "input", input), tensor(_OP, "target", target)
-    if pixel_weight is not None:
-        tensor(_OP, "pixel_weight", pixel_weight)
+    require_constants(_OP, target=target, pos_weight=pos_weight, pixel_weight=pixel_weight)
     if reduction not in _REDUCTIONS:
         raise ValueError(f"{_OP}: reduction must be one of {_REDUCTIONS}, got {reduction!r}")
     if pos_weight is not None:
-        pos_weight = _per_channel(tensor(_OP, "pos_weight", pos_weight), input)
+        pos_weight = _per_channel(pos_weight, input)
     is_elementwise = _is_elementwise(input, target, pos_weight, pixel_weight)
     is_table = not is_elementwise and _is_table(input, target, pixel_weight)
     arrange = _as_one_plane if is_elementwise else _as_one_image if is_table else _as_it_is

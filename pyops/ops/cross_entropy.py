@@ -7,7 +7,14 @@ import torch
 from torch import Tensor
 
 from pyops.ops import _loss_batching
-from pyops.ops._arguments import empty, has_channels_last, sum_dtype, tensor, without_channel_axis
+from pyops.ops._arguments import (
+    empty,
+    has_channels_last,
+    require_constants,
+    sum_dtype,
+    tensor,
+    without_channel_axis,
+)
 from pyops.ops._gradient import FOR_BACKWARD, Gradient
 from pyops.ops._operator import Operator
 from pyops.ops._torch import is_last_backward, is_plain_eager
@@ -84,9 +91,7 @@ def _loss(
     pixel_weight: Tensor | None,
     options: tuple[Any, ...],
 ) -> Tensor:
-    for name, factor in ("weight", weight), ("pixel_weight", pixel_weight):
-        if factor is not None:
-            tensor(op, name, factor)
+    require_constants(op, weight=weight, pixel_weight=pixel_weight)
     input, target = tensor(op, "input", input), tensor(op, "target", target)
     if input.dim() == 1 and target.dim() == 0:
         factors = None if pixel_weight is None else pixel_weight[None]

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from pyops.ops._arguments import tensor
+from pyops.ops._arguments import require_constants, tensor
 from pyops.ops._class_sums import Activation, class_sums, loss_from_sums
 from pyops.ops._tracing import fx_leaf
 
@@ -54,8 +54,7 @@ def dice_loss(
         A scalar. It is float32 for 16-bit logits.
     """
     op = "dice_loss"
-    if weight is not None:
-        tensor(op, "weight", weight)
+    require_constants(op, target=target, weight=weight)
     if gamma != 0 and cross_entropy == 0:
         raise ValueError(f"{op}: gamma must be 0 unless cross_entropy is above 0, got {gamma}")
     sums = class_sums(

@@ -158,7 +158,7 @@ LOGITS, LABELS = torch.zeros(2, 3, 4, 4), torch.zeros(2, 4, 4, dtype=torch.int64
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"prediction": LOGITS[:, :1]}, "prediction must have from 2 .* For one channel"),
+        ({"prediction": LOGITS[:, :1]}, "num_classes must be 2 for logits of one channel, got 3"),
         (
             {"prediction": LOGITS[:, :2]},
             r"prediction must have 3 classes in dimension 1, got \[2, 2,",
@@ -184,7 +184,7 @@ def test_wrong_arguments(change, message):
 @pytest.mark.parametrize(
     ("input", "size", "message"),
     [
-        (LOGITS[:, :1], 4, "input must have from 2"),
+        (LOGITS[:, :0], 4, "input must have from 1"),
         (LOGITS[0], 4, r"input must have shape \[N, C, h, w\]"),
         (LOGITS[:, :, :0], 4, "input must have a height and width from 1"),
         (LOGITS, -1, "size must have a height and width from 0"),

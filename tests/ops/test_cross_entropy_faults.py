@@ -115,7 +115,7 @@ LOGITS, LABELS = torch.zeros(2, 3, 4, 4), torch.zeros(2, 4, 4, dtype=torch.int64
         ({"input": LOGITS.long()}, "input must be float32, .* got int64"),
         ({"input": {"out": LOGITS}}, "input must be a tensor, got a dict"),
         ({"target": LOGITS}, "target must be of an integer type or bool, got float32"),
-        ({"target": LABELS[:, None]}, r"target must have shape \[2, .*, got \[2, 1, 4, 4\]"),
+        ({"target": LOGITS.long()}, r"target must have shape \[2, .*, got \[2, 3, 4, 4\]"),
         ({"target": LABELS[:1]}, r"target must have shape \[2, .*, got \[1, 4, 4\]"),
         ({"target": LABELS.numpy()}, "target must be a tensor"),
         ({"weight": torch.ones(2)}, r"weight must have shape \[3\], one for each class, got \[2\]"),

@@ -220,7 +220,7 @@ def test_wrong_arguments(name, options, message):
 
 
 def test_a_soft_target_that_wants_a_gradient_is_refused():
-    with pytest.raises(ValueError, match="target must not require a gradient"):
+    with pytest.raises(ValueError, match=r"^binary_cross_entropy: target must not require"):
         pyops.binary_cross_entropy(torch.ones(3), torch.ones(3, requires_grad=True))
 
 

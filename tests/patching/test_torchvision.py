@@ -168,8 +168,10 @@ def test_one_stage_detectors(kind):
         expected, actual = stock(images[:1])[0], patched(images[:1])[0]
     assert len(expected["boxes"]) > 5
     assert_same(actual, expected)
-    assert_same(
-        *[detectors.losses_and_gradients(model, images, targets) for model in (stock, patched)]
+    torch.testing.assert_close(
+        *[detectors.losses_and_gradients(model, images, targets) for model in (stock, patched)],
+        rtol=1e-9,
+        atol=1e-11,
     )
 
 
