@@ -175,6 +175,7 @@ def test_one_stage_detectors(kind):
     )
 
 
+@pytest.mark.training
 def test_thirty_training_steps():
     model = detectors.small(side=64).double()
     model.roi_heads.mask_head = torch.nn.Conv2d(256, 256, 1).double()

@@ -89,6 +89,8 @@ def scoring(device: torch.device, images: int = 128, count: int = 100) -> Worklo
 
     def theirs(library: str, read_truth: Any, evaluator: Any) -> Tensor:
         detections = records(lambda *arguments: rle.encode(library, paste(*arguments)))
+        for detection in detections:
+            del detection["bbox"]  # Or the peers would size a mask by its box.
         with contextlib.redirect_stdout(io.StringIO()):
             truth = read_truth(content)
             evaluation = evaluator(truth, truth.loadRes(detections), "segm")
