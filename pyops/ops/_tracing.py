@@ -76,7 +76,8 @@ def call_in_jit_trace(schema: Schema, overload: Any, args: Sequence[Any]) -> Any
     That tracer hands out a tensor's sizes as tensors. A plain call would read them as numbers, and
     fix them in the trace. A scripted function that reads them is recorded whole.
     """
-    parameters, expressions, values = [], [], []
+    values: list[Any] = []
+    parameters, expressions = [], []
     has_traced_numbers = False
     for kind, argument in zip(schema.types.values(), args, strict=False):
         item_type = _SCRIPT_TYPES[kind.rstrip("[]?")]
