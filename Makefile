@@ -16,7 +16,7 @@ ENVIRONMENT = $(if $(filter .venv/%,$(PYTHON)),.venv/installed)
 TWO_WORKERS = -n 2 --dist worksteal -p no:benchmark
 PASSIVE = OMP_WAIT_POLICY=passive
 
-.PHONY: install test test-training test-instruction-sets test-sanitizers fuzz
+.PHONY: install test test-slow test-instruction-sets test-sanitizers fuzz
 .PHONY: bench tables wheel wheel-check lint format gpu-check
 
 install: $(ENVIRONMENT)
@@ -35,8 +35,8 @@ install: $(ENVIRONMENT)
 test: install
 	$(PASSIVE) $(PYTHON) -m pytest $(TWO_WORKERS) $(ARGS)
 
-test-training: install
-	$(PASSIVE) $(PYTHON) -m pytest $(TWO_WORKERS) -m training $(ARGS)
+test-slow: install
+	$(PASSIVE) $(PYTHON) -m pytest $(TWO_WORKERS) -m slow $(ARGS)
 
 test-instruction-sets:
 	$(MAKE) install PYOPS_BUILD_ISA=

@@ -248,6 +248,7 @@ def _on_each_rank(folder, rank):
     return results
 
 
+@pytest.mark.slow
 def test_two_ranks_equal_one_process(tmp_path):
     def alone(name, *seeds):
         return fed(SAMPLES[name].make(tmp_path), *map(SAMPLES[name].batch, seeds)).compute()

@@ -10,7 +10,8 @@ from tests.ops.samples import SAMPLES, random_boxes
 
 pytestmark = pytest.mark.backends("cpu", "cuda")
 MIB = 2**20
-_UNBATCHED = ("mask_iou", "nms", "cross_entropy_table")  # Pairs, and labels that are a vector.
+# Ops on pairs, and labels that are a vector.
+_UNBATCHED = ("mask_iou", "box_iou_rotated", "nms", "nms_rotated", "cross_entropy_table")
 
 
 def peak(backend, call):

@@ -223,7 +223,7 @@ def test_more_masks_than_a_grid_has_rows(backend):
 )
 def test_wrong_arguments(change, message):
     arguments = {"masks": torch.ones(3, 4, 4), "image_size": 8, **change}
-    scores = torch.ones(1).expand(torch.as_tensor(arguments["masks"]).shape[:-2])
+    scores = torch.ones(()).expand(torch.as_tensor(arguments["masks"]).shape[:-2])
     for op, others in {
         "resize_masks": {},
         "resize_masks_rle": {},

@@ -104,7 +104,7 @@ def test_outputs_losses_and_gradients(name):
 
 
 @pytest.mark.parametrize("name", ["DeformableDetr", "Mask2Former"])
-@pytest.mark.training
+@pytest.mark.slow
 def test_thirty_training_steps(name):
     def loss(model, step):
         return model(**deformable.batch(model, step % 3)).loss / 10

@@ -267,6 +267,7 @@ def _distributed_gradient(rank):
     return gradients[-2]
 
 
+@pytest.mark.slow
 def test_distributed_data_parallel(tmp_path):
     first, second = on_two_ranks(_distributed_gradient, tmp_path)
     alone = [

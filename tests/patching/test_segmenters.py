@@ -53,7 +53,7 @@ def test_losses_gradients_and_eval_outputs(name):
     assert all(logits.shape[-1] <= 8 for logits in patched.train()(batch()[0]).values())
 
 
-@pytest.mark.training
+@pytest.mark.slow
 def test_thirty_training_steps():
     assert_same_training(*stock_and_patched(build(), logits="low_res"), STOCK_LOSS, FUSED_LOSS)
 

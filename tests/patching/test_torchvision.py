@@ -175,7 +175,7 @@ def test_one_stage_detectors(kind):
     )
 
 
-@pytest.mark.training
+@pytest.mark.slow
 def test_thirty_training_steps():
     model = detectors.small(side=64).double()
     model.roi_heads.mask_head = torch.nn.Conv2d(256, 256, 1).double()
@@ -202,6 +202,7 @@ def test_rle_masks_give_the_same_coco_records_with_no_dense_mask():
 
 @pytest.mark.parametrize("kind", ["MaskRCNN", "KeypointRCNN"])
 @torch.no_grad()
+@pytest.mark.slow
 def test_no_more_graph_breaks_than_the_stock_model(kind):
     images, _ = detectors.generated()
     stock, patched = stock_and_patched(rcnn(kind))

@@ -17,7 +17,7 @@ FAST = "--batch-size=4", "--learning-rate=0.01"
 
 
 @pytest.mark.parametrize("loss", ["l1", "scale_invariant", "scale_shift_invariant"])
-@pytest.mark.training
+@pytest.mark.slow
 def test_depth(loss, tmp_path):
     data = depths(tmp_path)
     run = trained(tmp_path, "depth", data, *FAST, f"--set=loss={loss}", steps=60)

@@ -44,7 +44,7 @@ def proposals(folder):
     ("model", "options"),
     [("fast_rcnn", []), ("ssd", []), ("yolo", ["--set=cells=4"]), ("centernet", [])],
 )
-@pytest.mark.training
+@pytest.mark.slow
 def test_box_detectors(model, options, tmp_path):
     data = outlines(tmp_path)
     given = [proposals(tmp_path)] if model == "fast_rcnn" else []
@@ -60,7 +60,7 @@ def test_box_detectors(model, options, tmp_path):
     assert again["stats"][0] == pytest.approx(found["scores"]["box_ap"])
 
 
-@pytest.mark.training
+@pytest.mark.slow
 def test_mask_rcnn_scores_the_same_with_torchvisions_ops(tmp_path):
     data = outlines(tmp_path)
     run = trained(tmp_path, "mask_rcnn", data, *FAST, steps=60)
@@ -87,7 +87,7 @@ def test_mask_rcnn_scores_the_same_with_torchvisions_ops(tmp_path):
     assert "has none of the model's categories, [red]" in failing("eval", run, *data)
 
 
-@pytest.mark.training
+@pytest.mark.slow
 def test_keypoint_rcnn(tmp_path):
     data = dots(tmp_path)
     run = trained(tmp_path, "keypoint_rcnn", data, *FAST, steps=90)

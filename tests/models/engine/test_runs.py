@@ -31,7 +31,7 @@ def weights(run):
 
 
 @pytest.mark.parametrize("fatal_save", [1, 3])
-@pytest.mark.training
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_bits(fatal_save, tmp_path):
     data = squares(tmp_path)
     whole = trained(tmp_path, "fcn", data, steps=7)
@@ -59,7 +59,7 @@ def test_a_killed_run_resumes_to_the_same_bits(fatal_save, tmp_path):
     assert (whole / "last.ckpt").read_bytes() == before
 
 
-@pytest.mark.training
+@pytest.mark.slow
 def test_two_gloo_ranks_equal_one_process(tmp_path):
     """The ranks' pixels have different weights, so the mean of their means would differ."""
     data, options = squares(tmp_path, (0, 255, 1)), ("--freeze-norm", "--batch-size=4")

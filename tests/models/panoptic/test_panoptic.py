@@ -25,7 +25,7 @@ pytest.importorskip("hotcoco")
 FAST = "--batch-size=2", "--no-augment", "--freeze-norm"
 
 
-@pytest.mark.training
+@pytest.mark.slow
 def test_panoptic_results_are_in_cocos_format(tmp_path):
     data = segments(tmp_path)
     run = trained(tmp_path, "panoptic", data, *FAST, steps=50)

@@ -19,7 +19,7 @@ FAST = "--batch-size=4", "--learning-rate=0.01"
     ("model", "options"),
     [("heatmap_pose", []), ("heatmap_pose", ["--set=decoding=soft_argmax"]), ("deeppose", [])],
 )
-@pytest.mark.training
+@pytest.mark.slow
 def test_pose_models(model, options, tmp_path):
     data = dots(tmp_path)
     run = trained(tmp_path, model, data, *FAST, *options, steps=100)

@@ -34,7 +34,7 @@ FAST = "--batch-size=4", "--learning-rate=0.01"
         ("sliding_classifier", ["--set=window=32"], 0.5),
     ],
 )
-@pytest.mark.training
+@pytest.mark.slow
 def test_segmenters(model, options, least, tmp_path):
     data = squares(tmp_path, (0, 500, 60_000), np.uint16)
     run = trained(tmp_path, model, data, *FAST, *options, steps=70)
