@@ -150,8 +150,8 @@ __device__ __forceinline__ void add_bins(const Params& params, const Tile& tile,
       // test as one after it.
       const unsigned offset = source[b] - corner;
       const auto [y, x] = params.by_width(int(offset & INT_MAX));
-      A* const sum = sums + unsigned(y * kTileWidth + x) * kWarp;
-      if (offset < end_offset && x < kTileWidth) *sum += A(gradient[b]);
+      const unsigned slot = (unsigned(y) * kTileWidth + x) * kWarp;
+      if (offset < end_offset && x < kTileWidth) sums[slot] += A(gradient[b]);
     });
   }
 }
