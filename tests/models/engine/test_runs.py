@@ -63,7 +63,7 @@ def test_a_killed_run_resumes_to_the_same_bits(fatal_save, tmp_path):
 def test_two_gloo_ranks_equal_one_process(tmp_path):
     """The ranks' pixels have different weights, so the mean of their means would differ."""
     data, options = squares(tmp_path, (0, 255, 1)), ("--freeze-norm", "--batch-size=4")
-    alone = trained(tmp_path, "fcn", data, *options, steps=4)
+    alone = trained(tmp_path, "fcn", data, *options, "--items=:6", steps=4)
     options = *options, "--val-items=6:", "--validate-every=3"
     shared, command = tmp_path / "fcn-2", ["train", "fcn", *data, *QUICK, *options, "--steps=4"]
     run_python("-m", "pyops", *command, "--output", tmp_path, "--devices=2", timeout=300)
