@@ -47,6 +47,7 @@ def _workload(
     libraries: dict[str, Function],
     logits: Tensor,
     target: Tensor,
+    tolerance: float = 1e-3,
 ) -> Workload:
     def resized(peer: Function) -> Function:
         def call(logits: Tensor, target: Tensor) -> Tensor:
@@ -62,7 +63,7 @@ def _workload(
     if logits.requires_grad:  # Backward reads both again.
         bytes_moved += bytes_moved + logits.nbytes
     calls = style.calls(functions, logits, target)
-    return Workload.of(calls, bytes_moved, within(5e-2 if style.is_16_bit else 1e-3))
+    return Workload.of(calls, bytes_moved, within(5e-2 if style.is_16_bit else tolerance))
 
 
 def _installed(library: str, name: str, **options: Any) -> dict[str, Function]:
@@ -108,7 +109,9 @@ def dice(
         pyops.nn.DiceLoss(cross_entropy=factor, **options),
     )
     tensors = _logits_and_target(device, style, shape, stride, label_type, maps)
-    return _workload(style, ours, plain, libraries, *tensors)
+    # Smp adds up millions of pixels by a float32 norm, which is off in the third digit.
+    tolerance = 1e-2 if SMP in libraries else 1e-3
+    return _workload(style, ours, plain, libraries, *tensors, tolerance=tolerance)
 
 
 def binary(
