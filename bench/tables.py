@@ -20,15 +20,20 @@ _WORST_SHOWN = 12
 HEADLINES = [
     ("roi_align", "RoIAlign", "torchvision"),
     ("roi_align/backward", "Its backward pass", "torchvision"),
+    ("deformable_attention", "Deformable attention and its gradients", "plain torch"),
+    ("box_iou_rotated", "IoU of 2,000 by 2,000 rotated boxes", "torchvision"),
     ("nms", "NMS of 5,000 boxes", "torchvision"),
     ("paste_masks", "Pasting 100 masks", "torchvision"),
     ("resize_masks", "Resizing 48 of SAM's masks", "transformers"),
     ("cross_entropy", "Pixel loss and gradient", "plain torch"),
     ("upsample_cross_entropy", "The same from logits at 1/4 size", "plain torch"),
+    ("dice_loss", "Dice loss and gradient", "segmentation_models_pytorch"),
     ("confusion_matrix/logits", "Confusion matrix from logits", "torchmetrics"),
     ("heatmaps_to_keypoints", "Keypoint R-CNN's decoding", "torchvision"),
     ("mask_rcnn", "Mask R-CNN inference, as a whole", STOCK),
     ("lraspp", "LR-ASPP training step, as a whole", STOCK),
+    ("deformable_detr/training", "Deformable DETR training step, as a whole", STOCK),
+    ("yolo/segment", "YOLO26n-seg inference, as a whole", STOCK),
 ]
 
 
