@@ -41,32 +41,6 @@ def _pool(
     )
 
 
-def pool_named_levels(
-    pooler: Any,
-    maps: Mapping[str, Tensor],
-    boxes: Boxes,
-    image_shapes: Sequence[Sequence[int]],
-    *,
-    size_divisible: int | None,
-    spatial_scales: Sequence[float] | None = None,
-    aligned: bool = False,
-) -> Tensor:
-    """The forward pass of `pooler`, which is pyops' MultiScaleRoIAlign or torchvision's."""
-    return _pool(
-        maps,
-        pooler.featmap_names,
-        boxes,
-        image_shapes,
-        size_divisible,
-        spatial_scales,
-        output_size=pooler.output_size,
-        sampling_ratio=pooler.sampling_ratio,
-        aligned=aligned,
-        canonical_scale=pooler.canonical_scale,
-        canonical_level=pooler.canonical_level,
-    )
-
-
 class MultiScaleRoIAlign(_Base):
     """`pyops.multiscale_roi_align` as a module, in place of torchvision's.
 
@@ -110,12 +84,16 @@ class MultiScaleRoIAlign(_Base):
     def forward(
         self, x: Mapping[str, Tensor], boxes: Boxes, image_shapes: Sequence[Sequence[int]]
     ) -> Tensor:
-        return pool_named_levels(
-            self,
+        return _pool(
             x,
+            self.featmap_names,
             boxes,
             image_shapes,
-            size_divisible=self.size_divisible,
-            spatial_scales=self.spatial_scales,
+            self.size_divisible,
+            self.spatial_scales,
+            output_size=self.output_size,
+            sampling_ratio=self.sampling_ratio,
             aligned=self.aligned,
+            canonical_scale=self.canonical_scale,
+            canonical_level=self.canonical_level,
         )
