@@ -74,7 +74,7 @@ MODELS = {
     "centernet": ModelSpec("detection.centernet:CenterNet", _BOXES),
     "panoptic": ModelSpec("panoptic.model:PanopticFPN", "panoptic.task:PANOPTIC"),
     "sam": _pretrained("prompted.sam:SAM", "prompted.task:PROMPTED_MASKS"),
-    "clip": _pretrained("prompted.clip:CLIP", "prompted.task:ZERO_SHOT_LABELS"),
+    "clip": _pretrained("prompted.clip:CLIP", "prompted.clip_task:ZERO_SHOT_LABELS"),
     "kmeans": _clustering("classical.clustering:KMeans"),
     "gmm": _clustering("classical.clustering:GMM"),
     "mean_shift": _clustering("classical.clustering:MeanShift"),
