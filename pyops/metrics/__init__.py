@@ -1,4 +1,4 @@
-"""Torchmetrics `Metric`s for the tasks that the ops serve."""
+"""Metrics for segmentation, detection, keypoints and depth. Each is a `torchmetrics.Metric`."""
 
 from pyops.metrics.average_precision import AveragePrecision
 from pyops.metrics.depth import DepthErrors

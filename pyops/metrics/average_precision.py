@@ -15,16 +15,23 @@ from pyops.metrics._base import BaseMetric
 
 
 class AveragePrecision(BaseMetric):
-    """Scores a detector against a COCO file, on the images that it was given.
+    """COCO's average precision of a detector, against a COCO annotation file.
 
-    `compute()` has COCO's figures by name ("AP", "AP50" and so on) and as the vector "stats". With
-    `areas` it also has "ap_b" and "ap_b_vol" for boxes, or "ap_r" and "ap_r_vol" for masks. An
-    image that comes twice, as DistributedSampler's padding makes it, counts once.
+    Only the images that `update` was given are scored. An image that comes twice, as
+    `DistributedSampler`'s padding makes it, counts once. It needs the `models` extra.
 
     Args:
-        iou_type: "bbox", "segm" or "keypoints".
-        category_ids: as for `pyops.to_coco`.
-        max_detections: for each image and category, in place of COCO's 100, or 20 for keypoints.
+        ground_truth: The path of the annotation file.
+        iou_type: What is scored: `"bbox"`, `"segm"` or `"keypoints"`.
+        category_ids: Each label's category in the file, as a list or a dict. By default the labels
+            are the category ids.
+        max_detections: How many detections count for each image and category. The default is
+            COCO's: 100, or 20 for keypoints.
+        areas: Whether to add the areas and volumes of Hariharan et al. (2014) to the result.
+        **kwargs: The options of `torchmetrics.Metric`.
+
+    Raises:
+        ValueError: If the file is not valid COCO for `iou_type`, or `max_detections` is below 1.
     """
 
     higher_is_better = True
@@ -62,7 +69,15 @@ class AveragePrecision(BaseMetric):
     def update(
         self, outputs: Sequence[Mapping[str, Any]], image_ids: Sequence[Any] | Tensor
     ) -> None:
-        """Adds a batch, as `pyops.to_coco` takes it."""
+        """Adds the detections of a batch of images.
+
+        Args:
+            outputs: One dict for each image, as [`pyops.to_coco`][] takes them.
+            image_ids: Each image's id in the annotation file.
+
+        Raises:
+            ValueError: If the file has no image with one of these ids.
+        """
         ids = [key.item() if hasattr(key, "item") else key for key in image_ids]
         if unknown := [key for key in ids if key not in self._known]:
             raise ValueError(f"AveragePrecision: {self.truth.path} has no image {unknown[0]!r}")
@@ -83,6 +98,16 @@ class AveragePrecision(BaseMetric):
         super().sync(*args, **kwargs)
 
     def compute(self) -> dict[str, Tensor]:
+        """Scores all the images so far.
+
+        Returns:
+            A dict of float64 tensors. A figure that has no objects to go by is -1.
+
+            - `"AP"`, `"AP50"` and so on: COCO's figures by name.
+            - `"stats"`: the same figures as one vector, in COCO's order.
+            - With `areas`: `"ap_b"` and `"ap_b_vol"` for boxes, or `"ap_r"` and `"ap_r_vol"` for
+              masks.
+        """
         from pyops.metrics._coco import Comparison
 
         text = dim_zero_cat(self.lines).cpu().numpy().tobytes() if len(self.lines) else b""

@@ -34,14 +34,19 @@ def _aligned(predicted: Tensor, target: Tensor, alignment: Alignment) -> Tensor:
 
 
 class DepthErrors(BaseMetric):
-    """AbsRel, RMSE, and the shares of pixels within a factor of 1.25, 1.25^2 and 1.25^3.
+    """The usual errors of predicted depth maps: AbsRel, RMSE and the three deltas.
 
-    Each is found for each image over its measured pixels, and then averaged over the images that
-    have any. With no such image they are NaN.
+    Each error is computed for each image over its measured pixels, whose true depth is finite and
+    above 0. It is then averaged over the images that have such pixels.
 
     Args:
-        alignment: what is fitted to each image first: "none", "scale" (the ratio of the medians)
-            or "scale_shift" (least squares, in depth).
+        alignment: What is fitted to each prediction before it is scored. `"none"` fits nothing.
+            `"scale"` multiplies it by the ratio of the medians. `"scale_shift"` fits a scale and a
+            shift by least squares, in depth.
+        **kwargs: The options of `torchmetrics.Metric`.
+
+    Raises:
+        ValueError: If `alignment` is none of these.
     """
 
     #: Each error, summed over the images.
@@ -60,7 +65,15 @@ class DepthErrors(BaseMetric):
         self.add_state("images", torch.tensor(0), dist_reduce_fx="sum")
 
     def update(self, preds: Tensor, target: Tensor) -> None:
-        """Adds [N, H, W] depths."""
+        """Adds a batch of depth maps.
+
+        Args:
+            preds: Predicted depths, `[N, H, W]`.
+            target: True depths, `[N, H, W]`.
+
+        Raises:
+            ValueError: If the two are not `[N, H, W]` tensors of one shape.
+        """
         if preds.dim() != 3 or preds.shape != target.shape:
             raise ValueError(
                 "DepthErrors: preds and target must both have shape [N, H, W], "
@@ -79,4 +92,14 @@ class DepthErrors(BaseMetric):
             self.images = self.images + 1
 
     def compute(self) -> dict[str, Tensor]:
+        """Averages the errors over all the images so far.
+
+        Returns:
+            A dict of scalars, which are NaN if no image had a measured pixel.
+
+            - `"abs_rel"`: the mean of `abs(predicted - true) / true`.
+            - `"rmse"`: the root of the mean squared error.
+            - `"delta1"`, `"delta2"`, `"delta3"`: the share of pixels within a factor of 1.25,
+              1.25^2 and 1.25^3 of the true depth.
+        """
         return dict(zip(_NAMES, self.sums / self.images, strict=True))

@@ -51,13 +51,22 @@ def _plain_name(name: object) -> str:
 
 
 def keypoint_sigmas(category: Mapping[str, Any], num_keypoints: int | None = None) -> list[float]:
-    """The sigmas for the object keypoint similarity of a COCO category.
+    """Returns the sigmas with which a COCO category's keypoints are scored.
 
-    They are its own "sigmas" if it has them, COCO's if its skeleton is COCO's, and else 0.07.
+    They are the category's own `"sigmas"` if it has them, and COCO's if its skeleton is COCO's. Any
+    other skeleton gets 0.07 for each keypoint.
 
     Args:
-        num_keypoints: for a category that does not name its "keypoints". 17 of those are
-            taken to be COCO's.
+        category: An entry of a COCO file's `"categories"`.
+        num_keypoints: The number of keypoints, for a category that does not name them. 17 unnamed
+            keypoints are taken to be COCO's.
+
+    Returns:
+        One sigma for each keypoint, in the category's order.
+
+    Raises:
+        ValueError: If the number of keypoints is unknown, or the category's `"sigmas"` are not one
+            positive number for each keypoint.
     """
     names = [_plain_name(name) for name in category.get("keypoints") or ()]
     count = len(names) or num_keypoints
@@ -86,14 +95,18 @@ def oks_area(area: float | None, box_width: float, box_height: float) -> float:
 
 
 class KeypointAccuracy(BaseMetric):
-    """COCO's object keypoint similarity, and the percentage of correct keypoints.
+    """Object keypoint similarity (OKS) and the percentage of correct keypoints (PCK).
 
-    `compute()` has "oks", the mean over the people with a labelled keypoint; "pck", the share of
-    labelled keypoints within `threshold` times the longer side of their box; and both for each
-    keypoint, as "oks_each" and "pck_each". A mean over nothing is NaN.
+    It is for top-down pose models, where each prediction belongs to a known person.
 
     Args:
-        sigmas: one for each keypoint. `keypoint_sigmas` gives those of a COCO category.
+        sigmas: The OKS tolerance of each keypoint. The default is COCO's 17.
+            [`pyops.metrics.keypoint_sigmas`][] gives those of any COCO category.
+        threshold: For PCK, a keypoint is correct within this fraction of its box's longer side.
+        **kwargs: The options of `torchmetrics.Metric`.
+
+    Raises:
+        ValueError: If `sigmas` is not a list of positive numbers.
     """
 
     higher_is_better = True
@@ -116,13 +129,18 @@ class KeypointAccuracy(BaseMetric):
         self.add_state("keypoints", torch.zeros(3, len(sigmas)).double(), dist_reduce_fx="sum")
 
     def update(self, preds: Tensor, target: Tensor, boxes: Tensor, areas: Tensor) -> None:
-        """Adds N people.
+        """Adds N people, with K keypoints each.
 
         Args:
-            preds: [N, K, 2], as (x, y).
-            target: [N, K, 3], as COCO's (x, y, visibility).
-            boxes: [N, 4], as (x1, y1, x2, y2).
-            areas: [N]. Where one is 0, the box's area is used, as in keypoint AP.
+            preds: Predicted keypoints, `[N, K, 2]`, as (x, y).
+            target: True keypoints, `[N, K, 3]`, as COCO's (x, y, visibility). Only those with a
+                visibility above 0 are labelled, and count.
+            boxes: The people's boxes, `[N, 4]`, as (x1, y1, x2, y2).
+            areas: The people's areas, `[N]`. Where one is 0, the box's area is used, as in keypoint
+                AP.
+
+        Raises:
+            ValueError: If a tensor has another shape.
         """
         batch = preds, target, boxes, areas
         count, num_keypoints = len(preds), len(self.sigmas)
@@ -146,6 +164,15 @@ class KeypointAccuracy(BaseMetric):
         self.keypoints = self.keypoints + torch.stack([similarity, correct, labelled]).sum(dim=1)
 
     def compute(self) -> dict[str, Tensor]:
+        """Scores all the people so far.
+
+        Returns:
+            A dict of tensors. A mean over nothing is NaN.
+
+            - `"oks"`: the mean OKS of the people who have a labelled keypoint.
+            - `"pck"`: the share of labelled keypoints that are correct, from 0 to 1.
+            - `"oks_each"`, `"pck_each"`: the same for each keypoint, `[K]`.
+        """
         oks_sum, num_people = self.people
         similarity, correct, labelled = self.keypoints
         return {

@@ -12,26 +12,39 @@ from pyops.ops.confusion_matrix import confusion_counts, iou
 
 
 class Scores(NamedTuple):
+    """The result of [`pyops.metrics.MeanIoU.scores`][].
+
+    Attributes:
+        mean_iou: The mean of `iou` over the classes where it is not NaN.
+        mean_dice: The same mean of `dice`.
+        pixel_accuracy: The share of the counted pixels that were predicted correctly.
+        iou: Each class's IoU, `[C]`. It is NaN for a class that is absent or ignored.
+        dice: Each class's Dice score, `[C]`, with NaN for the same classes.
+        matrix: The confusion matrix, int64 `[C, C]`, with a row for each true class.
+    """
+
     mean_iou: Tensor
     mean_dice: Tensor
     pixel_accuracy: Tensor
-    #: [C] each, and NaN for a class that is absent or ignored.
     iou: Tensor
     dice: Tensor
-    #: [C, C] int64, whose rows are targets.
     matrix: Tensor
 
 
 class MeanIoU(BaseMetric):
-    """Mean intersection over union, over all the pixels seen. `update` never waits for a GPU.
+    """Mean intersection over union for semantic segmentation, over all the pixels seen.
 
-    A class that is in neither the targets nor the predictions is absent: its scores are NaN, and
-    the means leave it out. So is the class `ignore_index`, though predicting it is a miss. A class
-    that is only predicted scores 0. With no pixels at all, the means and the accuracy are 0.
+    Neither `update` nor calling the metric waits for a GPU.
 
     Args:
-        ignore_index, align_corners: as for `pyops.confusion_matrix`.
-        kwargs: those of `torchmetrics.Metric`.
+        num_classes: The number of classes, C.
+        ignore_index: Pixels with this target are not counted. If it is one of the classes, that
+            class is left out of the means.
+        align_corners: How logits are resized, as in `torch.nn.functional.interpolate`.
+        **kwargs: The options of `torchmetrics.Metric`.
+
+    Raises:
+        ValueError: If `num_classes` is not from 1 to 32,768.
     """
 
     higher_is_better = True
@@ -63,9 +76,16 @@ class MeanIoU(BaseMetric):
         )
 
     def update(self, preds: Tensor, target: Tensor) -> None:
-        """Adds a batch. `preds` is labels, or logits at the target's size or any other.
+        """Adds a batch.
 
-        For two classes the logits may have one channel, which is cut at 0.
+        Args:
+            preds: Labels or logits, as [`pyops.confusion_matrix`][] takes them. Logits may be
+                smaller or larger than the target.
+            target: True labels, `[N, *spatial]` or `[N, 1, *spatial]`, of any integer type.
+
+        Raises:
+            ValueError: If `preds` is not on the metric's device, or a label is out of range. On
+                CUDA, a later call raises the error for a label.
         """
         if tensor("MeanIoU", "preds", preds).device != self.counts.device:
             raise ValueError(
@@ -81,11 +101,18 @@ class MeanIoU(BaseMetric):
         return self._scores(self.counts).mean_iou
 
     def compute(self) -> Tensor:
-        """The mean IoU."""
+        """Returns the mean IoU so far, as a scalar. It is 0 if no pixel was counted.
+
+        Raises:
+            ValueError: On every rank, if a CUDA kernel has met a label out of range on any rank.
+        """
         return self._checked_scores().mean_iou
 
     def scores(self) -> Scores:
-        """Everything that the matrix gives. As for `compute`, every rank must call it."""
+        """Returns the mean and per-class IoU and Dice, the accuracy and the confusion matrix.
+
+        Like `compute`, it must be called on every rank, and raises for a label out of range.
+        """
         with self.sync_context(dist_sync_fn=self.dist_sync_fn, should_sync=self.sync_on_compute):
             return self._checked_scores()
 

@@ -15,13 +15,13 @@ Segments = Sequence[Mapping[str, Any]]
 
 
 class PanopticQuality(BaseMetric):
-    """PQ, SQ and RQ, by the rules of COCO's panoptic task.
+    """Panoptic, segmentation and recognition quality, by the rules of COCO's panoptic task.
 
-    `compute()` has "pq", "sq" and "rq" as means over the categories that occur, each also with
-    "_things" and "_stuff", and with "_each" for every category. One that never occurs is NaN.
+    A predicted segment that lies mostly on void, or on a crowd of its own category, is no error.
 
     Args:
-        categories: COCO's, each with an "id" and "isthing".
+        categories: The `"categories"` of a COCO panoptic file: dicts with `"id"` and `"isthing"`.
+        **kwargs: The options of `torchmetrics.Metric`.
     """
 
     higher_is_better = True
@@ -55,7 +55,19 @@ class PanopticQuality(BaseMetric):
     def update(
         self, preds: Tensor, pred_segments: Segments, target: Tensor, target_segments: Segments
     ) -> None:
-        """Adds one image: maps of segment ids, in which 0 is void, and COCO's `segments_info`."""
+        """Adds one image. An image that is added twice counts twice.
+
+        Args:
+            preds: Each pixel's predicted segment id, an integer `[H, W]` tensor. 0 is void.
+            pred_segments: COCO's `segments_info` for `preds`: dicts with `"id"` and
+                `"category_id"`.
+            target: Each pixel's true segment id, in the same form as `preds`.
+            target_segments: The `segments_info` for `target`. A segment may also have `"iscrowd"`.
+
+        Raises:
+            ValueError: If the maps are not integer tensors of one shape, or have an id with no
+                segment. Also if a segment's id is 0 or repeated, or its category is unknown.
+        """
         if preds.shape != target.shape or preds.is_floating_point() or target.is_floating_point():
             raise ValueError(
                 "PanopticQuality: preds and target must be integer maps of one shape, "
@@ -91,6 +103,15 @@ class PanopticQuality(BaseMetric):
         self.sums = self.sums + sums.to(self.device)
 
     def compute(self) -> dict[str, Tensor]:
+        """Scores all the images so far.
+
+        Returns:
+            A dict of tensors.
+
+            - `"pq"`, `"sq"`, `"rq"`: means over the categories that occur.
+            - The same names with `_things` and `_stuff`: means over those categories alone.
+            - The same names with `_each`: a value for each category, or NaN if it never occurs.
+        """
         iou_sums, matches, unmatched = self.sums
         denominator = matches + unmatched / 2
         per_class = {
@@ -111,7 +132,15 @@ class PanopticQuality(BaseMetric):
 
     @staticmethod
     def rows(scores: dict[str, Tensor], categories: Segments) -> list[dict[str, Any]]:
-        """From `compute()`: the id, name, PQ, SQ and RQ of each of its categories that occurs."""
+        """Arranges the scores as a table, with a row for each category that occurs.
+
+        Args:
+            scores: The result of `compute`.
+            categories: The categories that the metric was made with.
+
+        Returns:
+            Dicts with `"id"`, `"name"`, `"pq"`, `"sq"` and `"rq"`.
+        """
         # Torchmetrics turns the vector of a single category into a scalar.
         pq, sq, rq = (scores[f"{name}_each"].reshape(-1).tolist() for name in ("pq", "sq", "rq"))
         names = [str(category.get("name", category["id"])) for category in categories]
