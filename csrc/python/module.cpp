@@ -26,7 +26,11 @@ std::vector<std::string> instruction_sets() {
   }
   if (avx2) names.push_back("avx2");  // Every processor with AVX2 has F16C.
 #endif
+#ifdef __aarch64__
+  names.push_back("neon");
+#else
   names.push_back("baseline");
+#endif
   const std::string built = PYOPS_INSTRUCTION_SETS;
   std::erase_if(names, [&](const std::string& name) { return built.find(name) == built.npos; });
   return names;
