@@ -52,13 +52,24 @@ def to_coco(
     image_ids: Sequence[Any] | Tensor,
     category_ids: Sequence[int] | Mapping[int, int] | None = None,
 ) -> list[dict[str, Any]]:
-    """One record for each detection, ready for `json.dump` or pycocotools' `loadRes`.
+    """Turns a detector's outputs into COCO's result records.
 
     Args:
-        outputs: for each image, `boxes`, `scores` and `labels` as torchvision's detectors return
-            them, and perhaps `keypoints` and `masks`: probabilities, bool, or a list of RLE.
-        image_ids: one for each image.
-        category_ids: each label's category, by index or key. By default it is the label.
+        outputs: One dict for each image, with `"boxes"`, `"scores"` and `"labels"`, as
+            torchvision's detectors return them. It may also have `"keypoints"` and `"masks"`. Masks
+            may be bool, a list of RLE, or probabilities, which are cut at 0.5.
+        image_ids: Each image's id.
+        category_ids: Each label's category id, as a list or a dict. By default the labels are the
+            ids.
+
+    Returns:
+        One dict for each detection, ready for `json.dump` or pycocotools' `loadRes`. It has
+        `"image_id"`, `"category_id"`, `"bbox"` and `"score"`, and `"segmentation"` and
+        `"keypoints"` if the outputs have them.
+
+    Raises:
+        ValueError: If there is not one output for each image id, an output lacks a key or has
+            entries of different lengths, or `category_ids` lacks a label.
     """
     if isinstance(outputs, Mapping) or len(outputs) != len(image_ids):
         raise ValueError(

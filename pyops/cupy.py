@@ -1,4 +1,8 @@
-"""Pyops' functions on CuPy arrays: no copies, no gradients, on CuPy's current stream."""
+"""Every op of pyops, taking and returning CuPy arrays in place of tensors.
+
+Each function has the name and arguments of the one in `pyops`. It runs on CuPy's current stream,
+and has no gradient. This module needs the `cupy` extra.
+"""
 
 import functools
 from collections.abc import Callable

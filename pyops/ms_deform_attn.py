@@ -27,7 +27,19 @@ def ms_deform_attn_forward(
     attention_weights: Tensor,
     im2col_step: int = 64,
 ) -> Tensor:
-    """[N, Q, heads * D]. Unlike the extension's function, it is differentiable."""
+    """Runs [`pyops.deformable_attention`][], with the arguments in the extension's order.
+
+    Args:
+        value: The feature maps, `[N, S, heads, D]`.
+        spatial_shapes: Each level's (height, width), `[levels, 2]`.
+        level_start_index: The first cell of each level, `[levels]`.
+        sampling_locations: Where to sample, `[N, Q, heads, levels, points, 2]`.
+        attention_weights: Each sample's weight, `[N, Q, heads, levels, points]`.
+        im2col_step: Ignored.
+
+    Returns:
+        `[N, Q, heads * D]`. Unlike the extension's result, it is differentiable.
+    """
     return deformable_attention(
         value,
         spatial_shapes,
@@ -46,7 +58,20 @@ def ms_deform_attn_backward(
     grad_output: Tensor,
     im2col_step: int = 64,
 ) -> list[Tensor]:
-    """The gradients of `value`, `sampling_locations` and `attention_weights`."""
+    """Computes the gradients of the forward function, for an autograd function of your own.
+
+    Args:
+        value: The feature maps, `[N, S, heads, D]`.
+        spatial_shapes: Each level's (height, width), `[levels, 2]`.
+        level_start_index: The first cell of each level, `[levels]`.
+        sampling_locations: Where to sample, `[N, Q, heads, levels, points, 2]`.
+        attention_weights: Each sample's weight, `[N, Q, heads, levels, points]`.
+        grad_output: The gradient of the forward function's result, `[N, Q, heads * D]`.
+        im2col_step: Ignored.
+
+    Returns:
+        The gradients of `value`, `sampling_locations` and `attention_weights`.
+    """
     gradients = deformable_attention_gradients(
         grad_output, value, spatial_shapes, sampling_locations, attention_weights, level_start_index
     )
@@ -54,7 +79,11 @@ def ms_deform_attn_backward(
 
 
 class MSDeformAttnFunction:
-    """In place of the autograd function that Deformable DETR wraps its extension in."""
+    """Replaces the autograd function that Deformable DETR wraps its extension in.
+
+    Its `apply` is [`pyops.ms_deform_attn.ms_deform_attn_forward`][]. The class is also exported as
+    `MultiScaleDeformableAttnFunction`, its name in mmcv, detrex and Grounding DINO.
+    """
 
     apply = staticmethod(ms_deform_attn_forward)
 

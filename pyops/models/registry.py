@@ -90,7 +90,7 @@ MODELS = {
 
 
 def available() -> list[str]:
-    """The names that `create` takes."""
+    """Returns the names of all the reference models, as [`pyops.models.create`][] takes them."""
     return list(MODELS)
 
 
@@ -131,12 +131,36 @@ def with_defaults(name: str, **options: Any) -> dict[str, Any]:
 
 
 def create(name: str, **options: Any) -> Model:
-    """A model by name, with the options that the docs list for it."""
+    """Builds a reference model by name.
+
+    Args:
+        name: One of the names that [`pyops.models.available`][] returns.
+        **options: The model's own options, such as `num_classes`.
+
+    Returns:
+        The new model.
+
+    Raises:
+        ValueError: If the name is unknown, or an option is unknown, missing or of the wrong type.
+        ModuleNotFoundError: If the extra that the model needs is not installed.
+    """
     return lookup(name).model_class(**with_defaults(name, **options))
 
 
 def ready(name: str, **options: Any) -> Model:
-    """`create`, in eval mode, for a model that has all its weights without training."""
+    """Builds a model that can predict without training, such as SAM or a pretrained detector.
+
+    Args:
+        name: One of the names that [`pyops.models.available`][] returns.
+        **options: The model's own options, as for [`pyops.models.create`][].
+
+    Returns:
+        The model, in eval mode.
+
+    Raises:
+        ValueError: If the model would have untrained weights with these options, or as `create`
+            does.
+    """
     untrained = f"{name} has not been trained. Give a run of `pyops train {name}`"
     if lookup(name).is_ready == "never":
         raise ValueError(untrained)

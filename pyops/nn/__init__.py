@@ -1,4 +1,4 @@
-"""The ops as modules, with the constructors of their peers."""
+"""The ops as modules, with the constructors of the modules that they replace."""
 
 from typing import TYPE_CHECKING, Any
 

@@ -11,10 +11,26 @@ _NAME = "MultiScaleDeformableAttention"
 
 
 class MultiScaleDeformableAttention(nn.Module):
-    """Deformable DETR's attention layer, in place of `mmcv.ops.MultiScaleDeformableAttention`.
+    """Deformable DETR's attention layer. It replaces `mmcv.ops.MultiScaleDeformableAttention`.
 
-    It has that class's constructor, `forward`, `state_dict` and initial weights. `im2col_step`,
-    `norm_cfg` and `init_cfg` have no effect on the result, there or here.
+    It has that class's constructor, `forward`, `state_dict` and initial weights.
+
+    Args:
+        embed_dims: The number of channels of the queries, the values and the result.
+        num_heads: The number of attention heads.
+        num_levels: The number of feature maps.
+        num_points: The number of samples that each query and head takes from each map.
+        im2col_step: Ignored.
+        dropout: The dropout probability before the residual connection.
+        batch_first: Whether the batch is the first axis of the queries and values. By default it is
+            the second.
+        norm_cfg: Ignored, as in mmcv.
+        init_cfg: Ignored.
+        value_proj_ratio: The projected values have `embed_dims * value_proj_ratio` channels.
+
+    Raises:
+        ValueError: If `num_heads` does not divide both `embed_dims` and the projected values'
+            channels.
     """
 
     def __init__(
@@ -56,7 +72,11 @@ class MultiScaleDeformableAttention(nn.Module):
 
     @torch.no_grad()
     def init_weights(self) -> None:
-        """Each head looks its own way, with equal weights on points 1, 2, ... cells away."""
+        """Resets the weights to mmcv's initial ones.
+
+        Each head then looks in its own direction, with equal weights on points that are 1, 2, ...
+        cells away.
+        """
         angles = torch.arange(self.num_heads, dtype=torch.float32) * (2 * math.pi / self.num_heads)
         directions = torch.stack([angles.cos(), angles.sin()], dim=1)
         directions /= directions.abs().amax(1, keepdim=True)
@@ -82,18 +102,28 @@ class MultiScaleDeformableAttention(nn.Module):
         level_start_index: Tensor | None = None,
         **kwargs: Any,
     ) -> Tensor:
-        """`identity` plus what the queries attend to, in `query`'s shape.
+        """Attends from each query to the feature maps, and adds the residual.
 
         Args:
-            query: [Q, N, embed_dims], or with `batch_first` [N, Q, embed_dims].
-            key: unused, as are further keywords.
-            value: [S, N, embed_dims], or with `batch_first` [N, S, embed_dims]. By default `query`.
-            identity: by default `query`. Older code calls it `residual`.
-            query_pos: added to `query`.
-            key_padding_mask: [N, S], true at the cells that are padding.
-            reference_points: [N, Q, levels, 2] as (x, y), or [N, Q, levels, 4] boxes as
-                (centre x, centre y, width, height). The map spans [0, 1].
-            spatial_shapes, level_start_index: as for `pyops.deformable_attention`.
+            query: `[Q, N, embed_dims]`, or `[N, Q, embed_dims]` with `batch_first`.
+            key: Ignored.
+            value: The cells of all levels, `[S, N, embed_dims]`, or `[N, S, embed_dims]` with
+                `batch_first`. The default is `query`.
+            identity: The residual, of `query`'s shape. The default is `query`.
+            query_pos: A positional encoding to add to `query`.
+            key_padding_mask: `[N, S]`, true at the cells that are padding.
+            reference_points: Required. Points, `[N, Q, levels, 2]`, as (x, y), or boxes,
+                `[N, Q, levels, 4]`, as (centre x, centre y, width, height). Each map spans 0 to 1.
+            spatial_shapes: Required. Each level's (height, width), as a list or a tensor.
+            level_start_index: The first cell of each level, `[levels]`. It is only checked.
+            **kwargs: `residual` is an older name for `identity`. Other keywords are ignored.
+
+        Returns:
+            The updated queries, of `query`'s shape.
+
+        Raises:
+            TypeError: If `reference_points` or `spatial_shapes` is missing.
+            ValueError: If either does not have `num_levels` levels.
         """
         if reference_points is None or spatial_shapes is None:
             raise TypeError(f"{_NAME}: reference_points and spatial_shapes are required, got None")

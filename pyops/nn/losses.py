@@ -25,7 +25,11 @@ class _Loss(nn.Module):
 
 
 class BinaryCrossEntropyLoss(_Loss):
-    """`pyops.binary_cross_entropy` as a module. With `gamma` it is the sigmoid focal loss."""
+    """Sigmoid cross-entropy as a module. With `gamma` it is the sigmoid focal loss.
+
+    The arguments are those of [`pyops.binary_cross_entropy`][]. `pos_weight` is kept as a buffer,
+    so it moves with the module.
+    """
 
     def __init__(
         self,
@@ -48,11 +52,16 @@ class BinaryCrossEntropyLoss(_Loss):
         )
 
     def forward(self, input: Tensor, target: Tensor, pixel_weight: Tensor | None = None) -> Tensor:
+        """Computes the loss. The arguments are those of [`pyops.binary_cross_entropy`][]."""
         return binary_cross_entropy(input, target, pixel_weight=pixel_weight, **self._options())
 
 
 class DiceLoss(_Loss):
-    """`pyops.dice_loss` as a module."""
+    """The Dice, Jaccard or Tversky loss as a module.
+
+    The arguments are those of [`pyops.dice_loss`][]. `weight` is kept as a buffer, so it moves with
+    the module.
+    """
 
     def __init__(
         self,
@@ -89,4 +98,5 @@ class DiceLoss(_Loss):
         )
 
     def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        """Computes the loss. The arguments are those of [`pyops.dice_loss`][]."""
         return dice_loss(input, target, **self._options())

@@ -42,17 +42,26 @@ def _pool(
 
 
 class MultiScaleRoIAlign(_Base):
-    """`pyops.multiscale_roi_align` as a module, in place of torchvision's.
+    """[`pyops.multiscale_roi_align`][] as a module.
 
-    Each level's scale is worked out on every call from its size and the images' sizes, and is a
-    power of two. Where the sizes leave it in doubt, the call raises. The arguments beyond
-    torchvision's are:
+    It replaces `torchvision.ops.MultiScaleRoIAlign`, and torchvision's detectors accept it as a
+    pooler. On every call it works out each level's scale, a power of two, from the sizes of the
+    maps and the images.
 
     Args:
-        aligned: as for `pyops.roi_align`.
-        size_divisible: the multiple to which batches are padded. Without it, padding is
-            taken to be to a multiple of 32 or less, unless the sizes rule that out.
-        spatial_scales: the scales themselves, finest first.
+        featmap_names: The keys of the maps to pool from.
+        output_size: The number of bins, as (height, width) or one integer for both.
+        sampling_ratio: The number of samples in a bin along each axis. If it is not positive, it
+            follows the bin's size.
+        canonical_scale: The side of a square box that goes to `canonical_level`.
+        canonical_level: The level for such a box, as the base-2 logarithm of its stride.
+        aligned: Whether pixel centres are at half-integer coordinates.
+        size_divisible: The multiple to which batches are padded. By default it is taken to be 32 or
+            less, unless the sizes rule that out.
+        spatial_scales: Each level's scale, finest first. If given, nothing is worked out.
+
+    Raises:
+        ValueError: If `size_divisible` is below 1.
     """
 
     def __init__(
@@ -84,6 +93,21 @@ class MultiScaleRoIAlign(_Base):
     def forward(
         self, x: Mapping[str, Tensor], boxes: Boxes, image_shapes: Sequence[Sequence[int]]
     ) -> Tensor:
+        """Pools each box from the level that suits its size.
+
+        Args:
+            x: Feature maps by name, finest first, each `[N, C, H, W]`.
+            boxes: A list with one `[L, 4]` tensor of (x1, y1, x2, y2) for each image, or one
+                `[K, 5]` tensor with the batch index first.
+            image_shapes: Each image's (height, width), before it was padded into the batch.
+
+        Returns:
+            The pooled features, `[K, C, height, width]`, of the first level's type.
+
+        Raises:
+            ValueError: If `x` has none of `featmap_names`, or the sizes fit more than one scale.
+                Give `size_divisible` or `spatial_scales` in that case.
+        """
         return _pool(
             x,
             self.featmap_names,

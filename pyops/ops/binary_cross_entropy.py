@@ -26,25 +26,35 @@ def binary_cross_entropy(
     reduction: Reduction = "mean",
     align_corners: bool = False,
 ) -> Tensor:
-    """Torch's `binary_cross_entropy_with_logits`, and torchvision's `sigmoid_focal_loss`.
+    """Sigmoid cross-entropy of each logit, or with `gamma` and `alpha` the sigmoid focal loss.
+
+    It equals torch's `binary_cross_entropy_with_logits` and torchvision's `sigmoid_focal_loss`.
 
     Args:
-        input: logits, [N, C, *spatial], or any shape that `target` has too. [N, C, h, w] logits
-            are resized bilinearly to the target's size, and are never stored at that size.
-        target: hard or soft, from 0 to 1, of any type. It has the input's channels. One channel
-            needs no axis. For more, [N, *spatial] or [N, 1, *spatial] are class indices.
-        ignore_index: the target of elements that have no loss and no gradient.
-        pos_weight: a factor for the positive term: one number, or one for each channel, as [C] or
-            [C, 1, ...].
-        pixel_weight: floating or bool, [N, *spatial] or with a channel axis. It multiplies an
-            element's loss, and its share of the mean's denominator.
-        gamma: the focal exponent. The loss is multiplied by (1 - p_t) ** gamma.
-        alpha: the focal loss's factor for positives. Negatives get 1 - alpha.
-        reduction: as for `cross_entropy`.
-        align_corners: as for `torch.nn.functional.interpolate`.
+        input: Logits, `[N, C, *spatial]`, or any shape that `target` has too. `[N, C, h, w]` logits
+            are resized bilinearly to the target's size, and never stored at that size.
+        target: Hard or soft targets from 0 to 1, of any type, with the input's channels. For one
+            channel the channel axis is optional. For several, `[N, *spatial]` or `[N, 1, *spatial]`
+            is read as class indices.
+        ignore_index: Elements with this target have no loss and no gradient.
+        pos_weight: A factor for the positive term. It has one value, or one for each channel in
+            dimension 1, as `[C]` or `[C, 1, ...]`.
+        pixel_weight: A factor for each pixel, floating or bool. It has the target's size, with or
+            without the channels.
+        gamma: The focal exponent. Each loss is multiplied by `(1 - p_t) ** gamma`, where `p_t` is
+            the probability of the target.
+        alpha: The focal loss's factor for positives, from 0 to 1. Negatives get `1 - alpha`.
+        reduction: `"mean"`, `"mean_all"`, `"sum"` or `"none"`, as in [`pyops.cross_entropy`][].
+            Each channel of each pixel is one element.
+        align_corners: How the logits are resized, as in `torch.nn.functional.interpolate`.
 
     Returns:
-        A scalar, or for "none" the loss of each resized logit. It is float32 for 16-bit logits.
+        A scalar, or with `reduction="none"` a loss for each resized logit. It is float32 for 16-bit
+        logits, and is differentiable in `input`.
+
+    Raises:
+        ValueError: If the target or a weight requires a gradient. Also if a target is out of range
+            and is not `ignore_index`, which on CUDA a later call raises.
     """
     input, target = tensor(_OP, "input", input), tensor(_OP, "target", target)
     require_constants(_OP, target=target, pos_weight=pos_weight, pixel_weight=pixel_weight)

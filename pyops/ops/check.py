@@ -10,14 +10,17 @@ _check = Operator("check(Tensor anchor) -> ()", lambda anchor: None, batching=sa
 
 
 def check(device: torch.device | str | int | None = None) -> None:
-    """Waits for a CUDA device, then raises the first wrong value that an op has met on it.
+    """Waits for a CUDA device, and raises the first wrong value that an op has met on it.
 
-    CUDA kernels do not synchronise to report a batch index or level that is out of range. They
-    write NaN and latch the error, which this function or the op's next call raises. On the CPU
-    ops raise at once, and there is nothing to check.
+    A CUDA kernel does not synchronise to report a batch index, level or label that is out of range.
+    It records the error, and this function or the op's next call raises it. On the CPU ops raise at
+    once, so there is nothing to check.
 
     Args:
-        device: by default the current CUDA device, if CUDA is in use.
+        device: The device to check. The default is the current CUDA device, if CUDA is in use.
+
+    Raises:
+        ValueError: If an op has met a wrong value. The message names the op and the value.
     """
     if device is None:
         device = "cuda" if torch.cuda.is_initialized() else "cpu"

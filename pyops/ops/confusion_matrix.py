@@ -21,17 +21,18 @@ from pyops.ops._tracing import fx_leaf
 
 @fx_leaf
 def upsample_argmax(input: Tensor, size: Size, *, align_corners: bool = False) -> Tensor:
-    """Each pixel's class under logits resized bilinearly to `size`, which are never stored.
+    """Finds each pixel's class in logits that are resized bilinearly, without storing them.
 
-    As for `torch.argmax`, the first of equal logits wins, and NaN is larger than any number.
+    As in `torch.argmax`, the first of equal logits wins, and NaN ranks highest.
 
     Args:
-        input: logits, [N, C, h, w]. One channel gives class 1 where it is above 0.
-        size: (H, W).
-        align_corners: as for `torch.nn.functional.interpolate`.
+        input: Logits, `[N, C, h, w]`. One channel stands for two classes: a pixel is of class 1
+            where its logit is above 0 or NaN.
+        size: The (H, W) of the result.
+        align_corners: How the logits are resized, as in `torch.nn.functional.interpolate`.
 
     Returns:
-        [N, H, W], int64.
+        Class indices, int64 `[N, H, W]`.
     """
     op = "upsample_argmax"
     return _upsample_argmax(constant(op, "input", input), *pair(op, "size", size), align_corners)
@@ -47,18 +48,25 @@ def confusion_matrix(
     align_corners: bool = False,
     out: Tensor | None = None,
 ) -> Tensor:
-    """Counts the pixels of each true class (rows) that are predicted as each class (columns).
+    """Counts how many pixels of each true class are predicted as each class.
 
     Args:
-        prediction: integer labels of `target`'s shape, or floating logits, [N, C, *spatial].
-            Logits of another height and width are resized as `upsample_argmax` does. One channel
-            is for two classes, and is cut at 0.
-        target: [N, *spatial] or [N, 1, *spatial] labels of any integer type.
-        ignore_index: the target of pixels that are not counted.
-        out: a matrix to add the counts to. If the call raises, it is unchanged.
+        prediction: Integer labels of the target's size, or floating logits, `[N, C, *spatial]`.
+            Logits become labels as in [`pyops.upsample_argmax`][], so `[N, C, h, w]` may have any
+            height and width. A volume's logits must have the target's size.
+        target: True labels, `[N, *spatial]` or `[N, 1, *spatial]`, of any integer type.
+        num_classes: The number of classes. It is 2 for logits of one channel.
+        ignore_index: Pixels with this target are not counted.
+        align_corners: How logits are resized, as in `torch.nn.functional.interpolate`.
+        out: A matrix to add the counts to, in place. If the call raises, it is unchanged.
 
     Returns:
-        [num_classes, num_classes], int64: `out` if it is given.
+        Exact counts, int64 `[num_classes, num_classes]`, with a row for each true class and a
+        column for each predicted one. If `out` is given, it is returned.
+
+    Raises:
+        ValueError: If a label is outside `[0, num_classes)` at a pixel that is not ignored. On CUDA
+            a later call raises this.
     """
     counts = confusion_counts(prediction, target, num_classes, ignore_index, align_corners)
     matrix = counts[:-1].view(num_classes, num_classes)
@@ -89,11 +97,14 @@ def confusion_counts(
 
 @fx_leaf
 def iou(matrix: Tensor) -> Tensor:
-    """Each class's intersection over union, from a [C, C] confusion matrix.
+    """Computes each class's intersection over union from a confusion matrix.
+
+    Args:
+        matrix: Counts, `[C, C]`, such as the result of [`pyops.confusion_matrix`][].
 
     Returns:
-        [C], float32 unless `matrix` is float64. It is NaN for a class that is in neither the
-        targets nor the predictions, so `iou(matrix).nanmean()` is the mean IoU.
+        The IoUs, `[C]`, in float32 unless `matrix` is float64. A class that is in neither the
+        targets nor the predictions gets NaN, so `iou(matrix).nanmean()` is the mean IoU.
     """
     if tensor("iou", "matrix", matrix).dim() != 2 or matrix.shape[0] != matrix.shape[1]:
         raise ValueError(f"iou: matrix must have shape [C, C], got {describe(matrix)}")

@@ -35,23 +35,32 @@ def cross_entropy(
     pixel_weight: Tensor | None = None,
     gamma: float = 0.0,
 ) -> Tensor:
-    """`torch.nn.functional.cross_entropy` on class indices, without its full-size temporaries.
+    """Softmax cross-entropy of each pixel, or with `gamma` the focal loss.
+
+    It equals `torch.nn.functional.cross_entropy` on class indices, and needs none of its full-size
+    temporaries.
 
     Args:
-        input: logits, [N, C, *spatial], with at least two classes.
-        target: [N, *spatial] or [N, 1, *spatial] class indices of any integer type.
-        weight: [C], a factor for each class.
-        ignore_index: the label of pixels that have no loss and no gradient.
-        reduction: "mean" divides the sum by the weights of the pixels that count, and is 0 if
-            there are none. "mean_all" divides it by the number of all pixels.
-        label_smoothing: the share of each target that is spread over all classes.
-        pixel_weight: [N, *spatial], floating or bool. It multiplies a pixel's loss, and its share
-            of the mean's denominator. A pixel of weight 0 is ignored.
-        gamma: the focal exponent. A pixel's loss is multiplied by (1 - p) ** gamma, where p is the
-            probability of its label. It excludes `label_smoothing`.
+        input: Logits, `[N, C, *spatial]`, with at least two classes.
+        target: Class indices, `[N, *spatial]` or `[N, 1, *spatial]`, of any integer type or bool.
+        weight: A factor for each class, `[C]`.
+        ignore_index: Pixels with this target have no loss and no gradient.
+        reduction: `"mean"` divides the summed loss by the summed weights of the pixels that count.
+            `"mean_all"` divides it by the number of all pixels. `"sum"` and `"none"` are torch's.
+        label_smoothing: The share of each target that is spread over all classes, from 0 to 1.
+        pixel_weight: A factor for each pixel, floating or bool, of the target's size. A pixel of
+            weight 0 is ignored.
+        gamma: The focal exponent. Each pixel's loss is multiplied by `(1 - p) ** gamma`, where `p`
+            is the probability of its label.
 
     Returns:
-        A scalar, or [N, *spatial] for "none". It is float32 for 16-bit logits.
+        A scalar, or `[N, *spatial]` with `reduction="none"`. It is float32 for 16-bit logits, and
+        is differentiable in `input`.
+
+    Raises:
+        ValueError: If a weight requires a gradient, or both `gamma` and `label_smoothing` are set.
+            Also if a label is neither a class nor `ignore_index`, which on CUDA a later call
+            raises.
     """
     options = ignore_index, reduction, label_smoothing, None, gamma
     return _loss("cross_entropy", input, target, weight, pixel_weight, options)
@@ -70,14 +79,29 @@ def upsample_cross_entropy(
     pixel_weight: Tensor | None = None,
     gamma: float = 0.0,
 ) -> Tensor:
-    """`cross_entropy` of logits resized bilinearly to the target's size, which are never stored.
+    """Cross-entropy of logits that are resized bilinearly to the target's size.
+
+    It equals `torch.nn.functional.interpolate` followed by [`pyops.cross_entropy`][]. The resized
+    logits are never stored, in the forward or the backward pass.
 
     Args:
-        input: logits, [N, C, h, w].
-        target: [N, H, W] or [N, 1, H, W]. Volumes are not resized.
-        align_corners: as for `torch.nn.functional.interpolate`.
+        input: Logits, `[N, C, h, w]`, smaller or larger than the target. Volumes are not resized,
+            so they must have the target's size.
+        target: Class indices, `[N, H, W]` or `[N, 1, H, W]`, of any integer type or bool.
+        weight: A factor for each class, `[C]`.
+        align_corners: How the logits are resized, as in `interpolate`.
+        ignore_index: Pixels with this target have no loss and no gradient.
+        reduction: `"mean"`, `"mean_all"`, `"sum"` or `"none"`, as in `cross_entropy`.
+        label_smoothing: The share of each target that is spread over all classes, from 0 to 1.
+        pixel_weight: A factor for each pixel, floating or bool, of the target's size.
+        gamma: The focal exponent, as in `cross_entropy`.
 
-    The other arguments and the result are those of `cross_entropy`.
+    Returns:
+        A scalar, or `[N, H, W]` with `reduction="none"`. It is float32 for 16-bit logits, and is
+        differentiable in `input`.
+
+    Raises:
+        ValueError: As `cross_entropy` does.
     """
     options = ignore_index, reduction, label_smoothing, bool(align_corners), gamma
     return _loss("upsample_cross_entropy", input, target, weight, pixel_weight, options)

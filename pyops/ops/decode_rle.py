@@ -20,15 +20,21 @@ _MAX_PIXELS = 2**30
 @fx_leaf
 @outside_graphs
 def decode_rle(rles: Sequence[Rle], device: torch.device | str | int | None = None) -> Tensor:
-    """The masks of COCO RLE dicts. Only their runs are copied to a GPU, which draws them.
+    """Decodes COCO's RLE into dense masks.
+
+    For a GPU only the runs are copied, and the call does not wait for the stream.
 
     Args:
-        rles: of one size. Their counts may be bytes, text, or the list of lengths that COCO has
-            for crowds. Counts that do not cover the size exactly are refused.
-        device: by default, torch's.
+        rles: A list of N dicts with `"size"` and `"counts"`, all of one size. Counts may be bytes,
+            text, or the list of lengths that COCO has for crowds.
+        device: Where the masks are made. The default is torch's default device.
 
     Returns:
-        [N, H, W] bool, contiguous.
+        Contiguous bool masks, `[N, H, W]`.
+
+    Raises:
+        ValueError: If the sizes differ, or a mask's counts are damaged or do not add up to its
+            size. For bad counts the message names the mask.
     """
     op = "decode_rle"
     if not isinstance(rles, (list, tuple)):

@@ -29,24 +29,34 @@ def deformable_attention(
     points_per_level: Sequence[int] | None = None,
     level_start_index: Tensor | None = None,
 ) -> Tensor:
-    """For each query and head, a weighted sum of bilinear samples from several feature maps.
+    """Multi-scale deformable attention, as in Deformable DETR.
 
-    Samples are those of `grid_sample` with zero padding and `align_corners=False`. A point that is
-    far off its map or not finite adds nothing, and has zero gradients.
+    For each query and head, it takes bilinear samples from several feature maps and returns their
+    weighted sum. The samples are never stored. Each of the three floating tensors may have its own
+    type.
 
     Args:
-        value: [N, S, heads, D]. The S cells are the levels laid end to end, each row by row.
-        spatial_shapes: (height, width) of each level, as integers or as a [levels, 2] tensor.
-        sampling_locations: [N, Q, heads, levels, points, 2], as (x, y). The map spans [0, 1].
-        attention_weights: [N, Q, heads, levels, points].
-        points_per_level: how many points each level has. The axes of levels and points are then
-            one axis, in both tensors.
-        level_start_index: [levels], the first cell of each level. It follows from
+        value: The feature maps, `[N, S, heads, D]`. The S cells are those of all levels, laid end
+            to end, each level row by row.
+        spatial_shapes: Each level's (height, width), as a list or as an integer `[levels, 2]`
+            tensor on any device.
+        sampling_locations: Where to sample, `[N, Q, heads, levels, points, 2]`, as (x, y). Each map
+            spans 0 to 1.
+        attention_weights: Each sample's weight, `[N, Q, heads, levels, points]`. They are used as
+            they are, so apply any softmax first.
+        points_per_level: The number of points on each level, for models in which it varies.
+            `sampling_locations` is then `[N, Q, heads, all points, 2]`, and `attention_weights` is
+            `[N, Q, heads, all points]`.
+        level_start_index: The first cell of each level, `[levels]`. It follows from
             `spatial_shapes`, and is only checked.
 
     Returns:
-        [N, Q, heads * D], of `value`'s type. Gradients reach `value`, `sampling_locations` and
-        `attention_weights`.
+        `[N, Q, heads * D]`, of `value`'s type. It is differentiable in `value`,
+        `sampling_locations` and `attention_weights`.
+
+    Raises:
+        ValueError: If the levels do not add up to S cells, or `level_start_index` disagrees with
+            them. If they are CUDA tensors, the result is NaN and a later call raises this.
     """
     tensor(_OP, "value", value)
     tensor(_OP, "sampling_locations", sampling_locations)

@@ -26,32 +26,39 @@ def dice_loss(
     gamma: float = 0.0,
     align_corners: bool = False,
 ) -> Tensor:
-    """One minus the mean over classes of `(2 sum(p t) + smooth) / (sum(p) + sum(t) + smooth)`.
+    """The Dice, Jaccard or Tversky loss, alone or with cross-entropy added.
 
-    Neither the probabilities p nor a one-hot target t are ever stored.
+    By default it is one minus the mean of `2 sum(p t) / (sum(p) + sum(t))` over the classes that
+    the target has. The probabilities `p` and the one-hot target `t` are never stored.
 
     Args:
-        input: logits, [N, C, *spatial]. [N, C, h, w] logits are resized bilinearly to the
-            target's size, and are never stored at that size.
-        target: class indices, [N, *spatial] or [N, 1, *spatial], of any type. Under a sigmoid it
-            may instead be hard or soft masks with the input's channels, and for one channel it is.
-        activation: "softmax", or "sigmoid" for binary and multi-label masks.
-        ignore_index: the target of pixels that add to no sum, and have no gradient.
-        per_image: whether each image has its own score for each class. Otherwise the batch has one.
-        alpha, beta: the Tversky weights of false positives and false negatives. Both 0.5 is Dice,
-            and both 1 is Jaccard.
-        squared: whether sum(p) and sum(t) are of squares, as in V-Net.
-        weight: [C], each class's weight in the mean, and in the cross-entropy's.
-        include_background: whether class 0 is in the mean. The cross-entropy always has it.
-        skip_absent: whether to leave out the classes that the target lacks. A mean over no
-            classes is 0.
-        cross_entropy: the factor with which the mean cross-entropy, or under a sigmoid the binary
-            one, is added. It comes from the same sweep.
-        gamma: the focal exponent of that cross-entropy.
-        align_corners: as for `torch.nn.functional.interpolate`.
+        input: Logits, `[N, C, *spatial]`. `[N, C, h, w]` logits are resized bilinearly to the
+            target's size, and never stored at that size.
+        target: Under a softmax, class indices, `[N, *spatial]` or `[N, 1, *spatial]`, of an integer
+            or floating type. Under a sigmoid, any target of [`pyops.binary_cross_entropy`][].
+        activation: `"softmax"`, or `"sigmoid"` for binary and multi-label masks.
+        ignore_index: Pixels with this target add to no sum, and have no gradient.
+        smooth: A number that is added to each score's numerator and denominator.
+        per_image: Whether each image has its own score for each class. If not, the sums run over
+            the whole batch.
+        alpha: The Tversky weight of false positives.
+        beta: The Tversky weight of false negatives.
+        squared: Whether `sum(p)` and `sum(t)` are sums of squares, as in V-Net.
+        weight: Each class's weight, `[C]`, in the mean of the scores and in the cross-entropy.
+        include_background: Whether class 0 is scored. The cross-entropy always includes it.
+        skip_absent: Whether the classes that the target lacks are left out of the mean.
+        cross_entropy: The factor with which the mean cross-entropy is added. Under a sigmoid it is
+            the binary one.
+        gamma: The focal exponent of that cross-entropy.
+        align_corners: How the logits are resized, as in `torch.nn.functional.interpolate`.
 
     Returns:
-        A scalar. It is float32 for 16-bit logits.
+        A scalar. It is float32 for 16-bit logits, and is differentiable in `input`.
+
+    Raises:
+        ValueError: If `gamma` is set without `cross_entropy`, `include_background` is False for one
+            channel, or `target` or `weight` requires a gradient. Also if a target is out of range
+            and is not `ignore_index`, which on CUDA a later call raises.
     """
     op = "dice_loss"
     require_constants(op, target=target, weight=weight)

@@ -25,19 +25,27 @@ def decode_heatmaps(
     blur_kernel: int = 11,
     blur_sigma: float | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Finds each map's first largest pixel, and refines its position.
+    """Finds the keypoint in each heatmap: its largest pixel, refined to a fraction of a pixel.
+
+    Of equal pixels the first is taken.
 
     Args:
-        heatmaps: [N, K, H, W].
-        refine: "gaussian" blurs round the peak and fits a quadratic to the log values. It is exact
-            for a sampled Gaussian, and finite and within a pixel of the peak for any map. "none"
-            gives the pixel. "quarter", "dark" and "udp" are mmpose's, and "vitpose" is
-            transformers' form of "udp"; these four give (-1, -1) for a score that is not positive.
-        blur_kernel: the blur's odd size, up to 31.
-        blur_sigma: by default OpenCV's for that size (2 for 11), or 0.8 for "vitpose".
+        heatmaps: One map for each keypoint, `[N, K, H, W]`.
+        refine: How the position is refined. `"gaussian"` fits a quadratic to the log of the blurred
+            map, and `"none"` keeps the pixel. `"quarter"`, `"dark"` and `"udp"` are mmpose's
+            methods, and `"vitpose"` is transformers' form of `"udp"`.
+        blur_kernel: The size of the Gaussian blur. It must be odd.
+        blur_sigma: The blur's sigma. The default is OpenCV's for `blur_kernel`, which is 2 for 11.
+            For `"vitpose"` the default is 0.8.
 
     Returns:
-        Positions, [N, K, 2], and the largest values, [N, K]. Neither has a gradient.
+        Two tensors, with no gradient. They are float32, or float64 for float64 maps.
+
+        - Positions, `[N, K, 2]`, as (x, y) in heatmap pixels.
+        - Scores, `[N, K]`: each map's largest value.
+
+    Raises:
+        ValueError: If `blur_kernel` is even, or `blur_sigma` is not positive.
     """
     maps = constant("decode_heatmaps", "heatmaps", heatmaps)
     return _decode(maps, refine, blur_kernel, blur_sigma)
@@ -45,13 +53,19 @@ def decode_heatmaps(
 
 @fx_leaf
 def soft_argmax(heatmaps: Tensor, temperature: float = 1.0) -> Tensor:
-    """Each map's mean position under `softmax(heatmaps / temperature)`. It is differentiable.
+    """Computes each map's mean position under `softmax(heatmaps / temperature)`.
 
     Args:
-        heatmaps: logits, [N, K, H, W].
+        heatmaps: Logits, `[N, K, H, W]`.
+        temperature: A number from 1e-30 to 1e30. Lower values move the result towards the largest
+            pixel.
 
     Returns:
-        [N, K, 2].
+        Positions, `[N, K, 2]`, as (x, y) in heatmap pixels. They are float32, or float64 for
+        float64 maps, and are differentiable in `heatmaps`.
+
+    Raises:
+        TypeError: If `temperature` is a tensor. To learn a temperature, divide the heatmaps by it.
     """
     if isinstance(temperature, Tensor):  # It would be read as a number, and never be learned.
         raise TypeError(
@@ -62,15 +76,23 @@ def soft_argmax(heatmaps: Tensor, temperature: float = 1.0) -> Tensor:
 
 @fx_leaf
 def heatmaps_to_keypoints(maps: Tensor, rois: Tensor) -> tuple[Tensor, Tensor]:
-    """Keypoint R-CNN's decoding: the peak of each map when it is resized bicubically to its box.
+    """Decodes Keypoint R-CNN's heatmaps, as torchvision's function of this name does.
+
+    Each keypoint is the peak of its map, resized bicubically to the box. The resized maps are never
+    stored.
 
     Args:
-        maps: [N, K, h, w].
-        rois: [N, 4] rows of (x1, y1, x2, y2), with sides of at most 16,384.
+        maps: One map for each keypoint of each box, `[N, K, h, w]`.
+        rois: The boxes, `[N, 4]` rows of (x1, y1, x2, y2).
 
     Returns:
-        (x, y, 1) in the image, [N, K, 3], and the resized maps' values there, [N, K]. A box that
-        is not finite gets (NaN, NaN, 0) and NaN. Neither has a gradient.
+        Two tensors, with no gradient. They are float32, or float64 for float64 maps.
+
+        - Keypoints, `[N, K, 3]`, as (x, y, 1) in the image.
+        - Scores, `[N, K]`: the resized maps' values at the keypoints.
+
+    Raises:
+        ValueError: If a side of a box is over 16,384. On CUDA a later call raises this.
     """
     op = "heatmaps_to_keypoints"
     return _keypoints(constant(op, "maps", maps), constant(op, "rois", rois))
@@ -78,15 +100,21 @@ def heatmaps_to_keypoints(maps: Tensor, rois: Tensor) -> tuple[Tensor, Tensor]:
 
 @fx_leaf
 def heatmap_peaks(heatmaps: Tensor, k: int) -> tuple[Tensor, Tensor, Tensor]:
-    """CenterNet's decoding: each image's `k` highest pixels that no neighbour in their map exceeds.
+    """Finds the `k` highest peaks in each image's heatmaps, as CenterNet does.
+
+    A peak is a pixel that none of its eight neighbours in the same map exceeds.
 
     Args:
-        heatmaps: [N, K, H, W].
-        k: at most 1024.
+        heatmaps: One map for each class, `[N, K, H, W]`.
+        k: The number of peaks for each image, over all its maps.
 
     Returns:
-        Positions, [N, k, 2], scores, [N, k], and int64 map indices, [N, k], highest first. Past an
-        image's last peak they are (-1, -1), 0 and -1. None has a gradient.
+        Three tensors, with no gradient, ordered from the highest peak down. The first two are
+        float32, or float64 for float64 maps.
+
+        - Positions, `[N, k, 2]`, as (x, y). Past an image's last peak they are (-1, -1).
+        - Scores, `[N, k]`. Past the last peak they are 0.
+        - The index of each peak's map, int64 `[N, k]`. Past the last peak it is -1.
     """
     return _peaks(constant("heatmap_peaks", "heatmaps", heatmaps), k)
 

@@ -46,18 +46,26 @@ def _sides(op: str, name: str, size: Size, least: int) -> tuple[int, int]:
 def render_heatmaps(
     xy: Tensor, size: Size, sigma: float, visible: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """Gaussian targets of height 1, centred exactly on each keypoint, and their loss weights.
+    """Draws training targets: a Gaussian of height 1, centred exactly on each keypoint.
 
-    A keypoint gets an empty map and weight 0 if it is unlabelled, is not finite, or lies so far
-    outside that its square of 3 sigma misses the map, as in mmpose's unbiased encoding.
+    This is mmpose's unbiased encoding. A keypoint gets an empty map and a weight of 0 if it is not
+    labelled, is not finite, or is so far outside that its square of 3 sigma misses the map.
 
     Args:
-        xy: [N, K, 2], in heatmap pixels.
-        size: (H, W).
-        visible: [N, K]. A keypoint is labelled where this is above 0, as COCO's flags 1 and 2 are.
+        xy: Keypoints, `[N, K, 2]`, as (x, y) in heatmap pixels.
+        size: The (H, W) of the maps.
+        sigma: The Gaussians' standard deviation, in heatmap pixels.
+        visible: `[N, K]`. A keypoint is labelled where this is above 0, as COCO's flags 1 and 2
+            are. By default all are labelled.
 
     Returns:
-        Maps, [N, K, H, W], and weights of 0 or 1, [N, K]; float32 unless `xy` is float64.
+        Two tensors. They are float32, or float64 if `xy` is.
+
+        - The maps, `[N, K, H, W]`. They are differentiable in `xy`.
+        - Each map's weight in the loss, `[N, K]`: 0 or 1.
+
+    Raises:
+        ValueError: If `sigma` is not a positive, finite number.
     """
     op = "render_heatmaps"
     xy = _points(op, xy)
@@ -100,17 +108,17 @@ def _mapping(
 def keypoints_to_image(
     xy: Tensor, boxes: Tensor, heatmap_size: Size, *, convention: Convention
 ) -> Tensor:
-    """Maps heatmap coordinates into the image from which each box was cut.
+    """Maps keypoints from heatmap coordinates into the image that each box was cut from.
 
     Args:
-        xy: [N, K, 2].
-        boxes: [N, 4] rows of (x1, y1, x2, y2): the regions that the network saw.
-        heatmap_size: (H, W).
-        convention: that of the model's training. The box runs from x = 0 to W for "msra", from 0
-            to W - 1 for "udp", and from -0.5 to W - 0.5 for "torchvision".
+        xy: Keypoints, `[N, K, 2]`, as (x, y) in heatmap pixels.
+        boxes: The regions that the network saw, `[N, 4]` rows of (x1, y1, x2, y2).
+        heatmap_size: The (H, W) of the heatmaps.
+        convention: The one that the model was trained with: `"msra"`, `"udp"` or `"torchvision"`.
 
     Returns:
-        [N, K, 2], float32 unless an argument is float64.
+        Keypoints in the image's pixels, `[N, K, 2]`. They are differentiable, and are float32
+        unless an argument is float64.
     """
     xy, corner, steps, shift = _mapping("keypoints_to_image", xy, boxes, heatmap_size, convention)
     return (xy + shift) * steps + corner
@@ -120,6 +128,20 @@ def keypoints_to_image(
 def keypoints_to_heatmap(
     xy: Tensor, boxes: Tensor, heatmap_size: Size, *, convention: Convention
 ) -> Tensor:
-    """The inverse of `keypoints_to_image`. For a box with no area the result is not finite."""
+    """Maps keypoints from the image into heatmap coordinates.
+
+    It is the inverse of [`pyops.keypoints_to_image`][].
+
+    Args:
+        xy: Keypoints, `[N, K, 2]`, as (x, y) in the image's pixels.
+        boxes: The regions that the network sees, `[N, 4]` rows of (x1, y1, x2, y2). For a box with
+            no area the result is not finite.
+        heatmap_size: The (H, W) of the heatmaps.
+        convention: The one that the model is trained with: `"msra"`, `"udp"` or `"torchvision"`.
+
+    Returns:
+        Keypoints in heatmap pixels, `[N, K, 2]`. They are differentiable, and are float32 unless an
+        argument is float64.
+    """
     xy, corner, steps, shift = _mapping("keypoints_to_heatmap", xy, boxes, heatmap_size, convention)
     return (xy - corner) / steps - shift

@@ -17,13 +17,19 @@ from pyops.ops.rle import Rle, encode_rle
 
 @fx_leaf
 def mask_iou(a: Tensor | Sequence[Rle], b: Tensor | Sequence[Rle]) -> Tensor:
-    """The intersection over union of each mask in `a` with each in `b`, or 0 where both are empty.
+    """Computes the IoU of each mask in `a` with each in `b`. Crowds get no special rule.
 
     Args:
-        a, b: bool or uint8 masks of one size, [N, H, W] or [N, 1, H, W], or lists of COCO RLE.
+        a: Bool or uint8 masks, `[N, H, W]` or `[N, 1, H, W]`. Or a list of N RLE dicts, as
+            [`pyops.decode_rle`][] takes them.
+        b: M masks of the same size, in either form.
 
     Returns:
-        [len(a), len(b)], float32; on the CPU unless both are tensors.
+        The IoUs, float32 `[N, M]`, with 0 where both masks are empty. They are on the CPU unless
+        both arguments are tensors.
+
+    Raises:
+        ValueError: If the masks differ in size, or an RLE is damaged.
     """
     if isinstance(a, Tensor) and isinstance(b, Tensor):
         return _mask_iou(planes("mask_iou", "a", a), planes("mask_iou", "b", b))

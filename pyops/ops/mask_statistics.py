@@ -20,15 +20,11 @@ from pyops.ops._tracing import fx_leaf
 
 @exportable
 class MaskStatistics(NamedTuple):
-    """Each has the masks' leading dimensions. An empty mask has zeros."""
+    """The result of `mask_statistics`, which describes each field."""
 
-    #: int64: how many pixels are set.
     areas: Tensor
-    #: float32 [..., 4]: the first and last column and row that are set, as (x1, y1, x2, y2).
     boxes: Tensor
-    #: The mean sigmoid of the pixels that are set.
     mean_scores: Tensor
-    #: SAM's stability score: the area at a higher threshold over the area at a lower one.
     stability: Tensor
 
 
@@ -43,10 +39,29 @@ def mask_statistics(
     input_size: Size | None = None,
     input_offset: Size | None = None,
 ) -> MaskStatistics:
-    """The area, box, mean score and stability of each mask that `resize_masks` would give.
+    """Measures the masks that [`pyops.resize_masks`][] would give, without making them.
 
-    The thresholds for stability are `stability_offset` above and below `threshold`. The other
-    arguments are those of `resize_masks`.
+    Args:
+        masks: Logits, `[..., h, w]`, with at least three dimensions.
+        image_size: The (H, W) at which the masks are measured.
+        threshold: A pixel is set if its resized logit is above this.
+        stability_offset: How far the two thresholds of the stability score are from `threshold`.
+        padded_size: The size of the model's padded input, as in `resize_masks`.
+        input_size: The size of the image within that input.
+        input_offset: The (top, left) of the image within that input.
+
+    Returns:
+        A named tuple of tensors that have the masks' leading dimensions. An empty mask has zeros in
+        all four. The two scores are float32, or float64 for float64 masks.
+
+        - `areas`: the number of set pixels, int64.
+        - `boxes`: the first and last set column and row, as float32 (x1, y1, x2, y2), `[..., 4]`.
+        - `mean_scores`: the mean sigmoid of the set pixels. This is Mask2Former's mask score.
+        - `stability`: the area above `threshold + stability_offset`, divided by the area above
+          `threshold - stability_offset`. This is SAM's stability score.
+
+    Raises:
+        ValueError: If `stability_offset` is negative or not finite, or as `resize_masks` does.
     """
     op = "mask_statistics"
     masks = mask_logits(op, masks)

@@ -11,13 +11,14 @@ from pyops.ops._tracing import fx_leaf
 
 @fx_leaf
 def masks_to_boxes(masks: Tensor) -> Tensor:
-    """The first and last column and row that each mask has a pixel in, as torchvision gives them.
+    """Finds the box round each mask. It replaces `torchvision.ops.masks_to_boxes`.
 
     Args:
-        masks: [N, H, W] or [N, 1, H, W], of any type. A pixel is set if it is not zero.
+        masks: `[N, H, W]` or `[N, 1, H, W]`, of any type. Any value but 0 is set.
 
     Returns:
-        [N, 4] float32 rows of (x1, y1, x2, y2), with zeros for an empty mask.
+        The first and last set column and row of each mask, as float32 (x1, y1, x2, y2), `[N, 4]`.
+        An empty mask gives zeros.
     """
     return _masks_to_boxes(planes("masks_to_boxes", "masks", masks).detach())
 

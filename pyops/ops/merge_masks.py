@@ -23,15 +23,12 @@ Activation = Literal["sigmoid", "identity", "step"]
 
 @exportable
 class MergedMasks(NamedTuple):
-    #: int64 [..., H, W]: the mask that won each pixel, or -1 if there are no masks.
+    """The result of `merge_masks`, which describes each field."""
+
     indices: Tensor
-    #: bool [..., H, W]: whether that mask is above the threshold there.
     inside: Tensor
-    #: int64 [..., N]: how many pixels of each mask are above the threshold.
     areas: Tensor
-    #: int64 [..., N]: how many pixels each mask won.
     won_areas: Tensor
-    #: int64 [..., N]: how many of those are above the threshold.
     won_inside_areas: Tensor
 
 
@@ -47,17 +44,35 @@ def merge_masks(
     input_size: Size | None = None,
     input_offset: Size | None = None,
 ) -> MergedMasks:
-    """For each pixel, the mask with the highest `score * activation(resized mask)`.
+    """Gives each pixel to the mask with the highest `score * activation(resized mask)`.
 
-    The first of equals wins. The sizes are those of `resize_masks`.
+    This is how panoptic heads combine their masks. The masks are resized as in
+    [`pyops.resize_masks`][], and never stored at that size. As in `torch.argmax`, the first of
+    equals wins, and NaN ranks highest.
 
     Args:
-        masks: [..., N, h, w]. The N masks of an image compete.
-        scores: [..., N].
-        image_size: (H, W).
-        threshold: a pixel is inside a mask whose resized value is above this, before activation.
-        activation: "sigmoid" for logits; "identity" for probabilities; or "step", which is 1 above
-            the threshold and else 0, and so paints the masks with the highest score on top.
+        masks: Logits or probabilities, `[..., N, h, w]`. The N masks of an image compete.
+        scores: Each mask's score, `[..., N]`.
+        image_size: The (H, W) of the result.
+        threshold: A pixel is inside a mask if its resized value is above this, before the
+            activation.
+        activation: `"sigmoid"` for logits, or `"identity"` for probabilities. `"step"` is 1 above
+            the threshold and 0 elsewhere, so it paints the masks with the highest score on top.
+        padded_size: The size of the model's padded input, as in `resize_masks`.
+        input_size: The size of the image within that input.
+        input_offset: The (top, left) of the image within that input.
+
+    Returns:
+        A named tuple of tensors.
+
+        - `indices`: the mask that won each pixel, int64 `[..., H, W]`. It is -1 if N is 0.
+        - `inside`: whether the pixel is inside the mask that won it, bool `[..., H, W]`.
+        - `areas`: how many pixels are inside each mask, int64 `[..., N]`.
+        - `won_areas`: how many pixels each mask won, int64 `[..., N]`.
+        - `won_inside_areas`: how many of the pixels that it won are inside it, int64 `[..., N]`.
+
+    Raises:
+        ValueError: If there is not one score for each mask, or as `resize_masks` does.
     """
     op = "merge_masks"
     masks = mask_logits(op, masks)

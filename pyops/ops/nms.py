@@ -17,15 +17,22 @@ from pyops.ops.rotated_iou import Overlap
 def nms(
     boxes: Tensor, scores: Tensor, iou_threshold: float, *, max_output: int | None = None
 ) -> Tensor:
-    """Keeps each box unless a kept box of a higher score has an IoU with it above the threshold.
+    """Non-maximum suppression. It replaces `torchvision.ops.nms`.
+
+    Boxes are visited from the highest score down. A box is kept unless its IoU with a box that was
+    already kept is above the threshold. On CUDA the call waits for the stream once.
 
     Args:
-        boxes: [K, 4] rows of (x1, y1, x2, y2).
-        scores: [K]. Of equal scores the first is the higher, and NaN is the highest.
-        max_output: stop once this many are kept.
+        boxes: `[K, 4]` rows of (x1, y1, x2, y2).
+        scores: Each box's score, `[K]`. Of equal scores the first ranks higher. NaN ranks highest.
+        iou_threshold: The IoU above which a box is suppressed.
+        max_output: The most boxes to keep. By default there is no limit.
 
     Returns:
-        The kept boxes' int64 indices, best first. On CUDA it waits for the stream once.
+        The int64 indices of the kept boxes, from the highest score down.
+
+    Raises:
+        ValueError: If `iou_threshold` is NaN, or `max_output` is negative.
     """
     return _suppress("nms", boxes, scores, None, iou_threshold, max_output)
 
@@ -39,11 +46,22 @@ def batched_nms(
     *,
     max_output: int | None = None,
 ) -> Tensor:
-    """`nms` in which only boxes of the same class suppress each other.
+    """Non-maximum suppression within each class. It replaces `torchvision.ops.batched_nms`.
+
+    It keeps the boxes that [`pyops.nms`][] would keep from each class alone.
 
     Args:
-        idxs: [K] classes, of any type and value.
-        max_output: for all classes together.
+        boxes: `[K, 4]` rows of (x1, y1, x2, y2).
+        scores: Each box's score, `[K]`.
+        idxs: Each box's class, `[K]`. The classes may have any type and any values.
+        iou_threshold: The IoU above which a box is suppressed.
+        max_output: The most boxes to keep, over all classes together.
+
+    Returns:
+        The int64 indices of the kept boxes of all classes, from the highest score down.
+
+    Raises:
+        ValueError: If `iou_threshold` is NaN, or `max_output` is negative.
     """
     op = "batched_nms"
     return _suppress(op, boxes, scores, constant(op, "idxs", idxs), iou_threshold, max_output)
@@ -60,12 +78,23 @@ def nms_rotated(
     greedy: bool = True,
     max_output: int | None = None,
 ) -> Tensor:
-    """`nms` of rotated boxes, by the IoU that `box_iou_rotated` gives.
+    """Non-maximum suppression of rotated boxes. It stores no table of IoUs.
 
     Args:
-        boxes: [K, 5] rows of (centre x, centre y, width, height, angle in radians).
-        idxs: [K] classes. With them, only boxes of the same class suppress each other.
-        greedy: if False, a suppressed box still suppresses others (Fast NMS, as in Ultralytics).
+        boxes: `[K, 5]` rows of (centre x, centre y, width, height, angle in radians).
+        scores: Each box's score, `[K]`. They are ranked as in [`pyops.nms`][].
+        iou_threshold: The IoU above which a box is suppressed.
+        idxs: Each box's class, `[K]`. If given, only boxes of one class suppress each other.
+        overlap: The kind of IoU, `"exact"` or `"probiou"`, as in [`pyops.box_iou_rotated`][].
+        greedy: Whether only the kept boxes suppress others. If False, suppressed boxes do so too,
+            which is Fast NMS.
+        max_output: The most boxes to keep, over all classes together.
+
+    Returns:
+        The int64 indices of the kept boxes, from the highest score down.
+
+    Raises:
+        ValueError: If `iou_threshold` is NaN, or `max_output` is negative.
     """
     op = "nms_rotated"
     boxes, scores = constant(op, "boxes", boxes), constant(op, "scores", scores)

@@ -25,17 +25,23 @@ def paste_masks(
 ) -> Tensor:
     """Resizes each mask to its box, places it in an image of its own, and thresholds it.
 
+    This is the last step of Mask R-CNN. Nothing but the result is allocated at the image's size.
+
     Args:
-        masks: probabilities, [N, h, w] or [N, 1, h, w].
-        boxes: [N, 4] rows of (x1, y1, x2, y2) in the image's pixels.
-        image_size: (H, W).
-        threshold: None returns the probabilities, which are differentiable in `masks`.
-        convention: that of the library that trained the model. "detectron2" keeps the box's
-            fractions and sets pixels `>= threshold`. "torchvision" pads the mask by one cell,
-            truncates the box to integers, and sets pixels `> threshold`.
+        masks: Probabilities, `[N, h, w]` or `[N, 1, h, w]`.
+        boxes: `[N, 4]` rows of (x1, y1, x2, y2), in the image's pixels.
+        image_size: The image's (H, W).
+        threshold: The probability at which a pixel is set. With None the probabilities are
+            returned.
+        convention: The library that trained the model: `"torchvision"`, or `"detectron2"`, which is
+            also right for mmdetection.
 
     Returns:
-        [N, H, W]: bool, or of `masks`' type without a threshold.
+        Bool masks, `[N, H, W]`. With `threshold=None` they are probabilities of `masks`' type, and
+        are differentiable in `masks`.
+
+    Raises:
+        ValueError: If `threshold` is not finite.
     """
     masks = planes("paste_masks", "masks", masks)
     height, width = pair("paste_masks", "image_size", image_size)

@@ -29,22 +29,29 @@ def resize_masks(
     input_size: Size | None = None,
     input_offset: Size | None = None,
 ) -> Tensor:
-    """Resizes mask logits bilinearly and thresholds them, without storing the resized logits.
+    """Resizes whole-image mask logits and thresholds them, without storing the resized logits.
 
-    Without `padded_size` this is one resize, as in SAM 2. With it there are three steps, as in SAM:
-    a resize to `padded_size`, a crop to `input_size`, and a resize to `image_size`.
+    By default there is one bilinear resize, as in SAM 2. With `padded_size` and `input_size` there
+    are three steps, as in SAM: resize to `padded_size`, crop to `input_size`, and resize to
+    `image_size`.
 
     Args:
-        masks: logits, [..., h, w], with at least three dimensions.
-        image_size: (H, W).
-        threshold: a pixel is set if its logit is above this.
-        boxes: [..., 4], in the result's pixels. A mask is cut to x1 <= x < x2 and y1 <= y < y2.
-        padded_size: the (height, width) of the model's input, which the masks cover.
-        input_size: the part of that which the image fills.
-        input_offset: the (top, left) of that part, in a letterbox. By default it is (0, 0).
+        masks: Logits, `[..., h, w]`, with at least three dimensions.
+        image_size: The (H, W) of the result.
+        threshold: A pixel is set if its resized logit is above this.
+        boxes: A box for each mask, `[..., 4]`, as (x1, y1, x2, y2) in the result's pixels. A pixel
+            can then be set only if `x1 <= x < x2` and `y1 <= y < y2`.
+        padded_size: The (height, width) of the model's padded input, which the masks cover.
+        input_size: The (height, width) of the part of that input which the image fills.
+        input_offset: The (top, left) of that part, for a letterbox. The default is (0, 0).
 
     Returns:
-        bool [..., H, W].
+        Bool masks, `[..., H, W]`.
+
+    Raises:
+        ValueError: If only one of `padded_size` and `input_size` is given, or `input_offset` is
+            given without them. Also if the crop does not lie within `padded_size`, or `threshold`
+            is not finite.
     """
     op = "resize_masks"
     masks = mask_logits(op, masks)

@@ -45,7 +45,24 @@ def paste_masks_rle(
     *,
     convention: Convention,
 ) -> list[Rle]:
-    """`encode_rle(paste_masks(...))`, without the full-size masks."""
+    """Pastes masks straight into COCO's RLE, without making full-size masks.
+
+    The result equals [`pyops.encode_rle`][] of the result of [`pyops.paste_masks`][].
+
+    Args:
+        masks: Probabilities, `[N, h, w]` or `[N, 1, h, w]`.
+        boxes: `[N, 4]` rows of (x1, y1, x2, y2), in the image's pixels.
+        image_size: The image's (H, W).
+        threshold: The probability at which a pixel is set.
+        convention: The library that trained the model: `"torchvision"` or `"detectron2"`.
+
+    Returns:
+        A list of N dicts, each `{"size": [H, W], "counts": bytes}`.
+
+    Raises:
+        TypeError: If `threshold` is None.
+        ValueError: If `threshold` is not finite.
+    """
     op = "paste_masks_rle"
     masks, boxes = planes(op, "masks", masks).detach(), constant(op, "boxes", boxes)
     size = pair(op, "image_size", image_size)
@@ -71,7 +88,26 @@ def resize_masks_rle(
     input_offset: Size | None = None,
     compressed: bool = True,
 ) -> list[Rle]:
-    """`encode_rle` of all the masks that `resize_masks` would give, without making them."""
+    """Resizes mask logits straight into COCO's RLE, without making full-size masks.
+
+    The result equals [`pyops.encode_rle`][] of the result of [`pyops.resize_masks`][].
+
+    Args:
+        masks: Logits, `[..., h, w]`, with at least three dimensions.
+        image_size: The (H, W) of the encoded masks.
+        threshold: A pixel is set if its resized logit is above this.
+        boxes: A box to cut each mask to, `[..., 4]`, as in `resize_masks`.
+        padded_size: The size of the model's padded input, as in `resize_masks`.
+        input_size: The size of the image within that input.
+        input_offset: The (top, left) of the image within that input.
+        compressed: Whether the counts are bytes. If False, they are a list of the runs' lengths.
+
+    Returns:
+        One flat list with a dict for each mask: `{"size": [H, W], "counts": ...}`.
+
+    Raises:
+        ValueError: As `resize_masks` does.
+    """
     op = "resize_masks_rle"
     masks = mask_logits(op, masks)
     resize = resize_arguments(op, image_size, threshold, padded_size, input_size, input_offset)
@@ -88,9 +124,15 @@ def resize_masks_rle(
 @fx_leaf
 @outside_graphs
 def encode_rle(masks: Tensor, *, compressed: bool = True) -> list[Rle]:
-    """What pycocotools' `encode` gives for [N, H, W] or [N, 1, H, W] bool or uint8 masks.
+    """Encodes masks as COCO's RLE, byte for byte as `pycocotools.mask.encode` does.
 
-    With `compressed=False` the counts are a list of the runs' lengths, as in COCO's crowds.
+    Args:
+        masks: Bool or uint8 masks, `[N, H, W]` or `[N, 1, H, W]`. Any value but 0 is set.
+        compressed: Whether the counts are bytes. If False, they are a list of the runs' lengths, as
+            in COCO's crowds and SAM's automatic masks.
+
+    Returns:
+        A list of N dicts, each `{"size": [H, W], "counts": ...}`.
     """
     masks = planes("encode_rle", "masks", masks)
     return _encode("encode_rle", lambda room: _dense_edges(masks, room), masks.shape, compressed)

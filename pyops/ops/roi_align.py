@@ -34,21 +34,30 @@ def roi_align(
     *,
     memory_format: torch.memory_format = torch.contiguous_format,
 ) -> Tensor:
-    """Averages bilinear samples over a grid of bins in each box, as torchvision's op does.
+    """Pools a grid of bins from each box, by averaging bilinear samples.
+
+    It replaces `torchvision.ops.roi_align`, with the same arguments and arithmetic.
 
     Args:
-        input: [N, C, H, W], of any floating type, or uint8 or bool masks.
-        boxes: [K, 5] rows of (batch index, x1, y1, x2, y2), or a list of [L, 4] per image.
-        output_size: bins per box, as one integer or (height, width).
-        spatial_scale: the factor from box coordinates to `input`'s pixels.
-        sampling_ratio: samples per bin along each axis. If not positive, the bin's size in
-            pixels, rounded up.
-        aligned: whether pixel centres are at half-integer coordinates. If not, they are at
+        input: Feature maps, `[N, C, H, W]`, of any floating type. Uint8 and bool masks work too.
+        boxes: A `[K, 5]` tensor of (batch index, x1, y1, x2, y2), or a list with one `[L, 4]`
+            tensor of (x1, y1, x2, y2) for each image.
+        output_size: The number of bins, as (height, width) or one integer for both.
+        spatial_scale: The factor from box coordinates to `input`'s pixels, such as 1/16 for a map
+            of stride 16.
+        sampling_ratio: The number of samples in a bin along each axis. If it is not positive, the
+            bin's size in pixels is used, rounded up.
+        aligned: Whether pixel centres are at half-integer coordinates. If not, they are at
             integers, and boxes are widened to at least one pixel.
-        memory_format: the layout of the result.
+        memory_format: The layout of the result: `torch.contiguous_format` or `torch.channels_last`.
 
     Returns:
-        [K, C, height, width], of `input`'s type, or float32 for masks.
+        The pooled features, `[K, C, height, width]`, of `input`'s type, or float32 for masks. They
+        are differentiable in `input`.
+
+    Raises:
+        ValueError: If a batch index is not an integer in `[0, N)`. On CUDA a later call raises
+            this.
     """
     op = "roi_align"
     boxes, bins = indexed_boxes(op, boxes, input), pair(op, "output_size", output_size)
@@ -79,16 +88,32 @@ def multiscale_roi_align(
     levels: Tensor | None = None,
     memory_format: torch.memory_format = torch.contiguous_format,
 ) -> Tensor:
-    """`roi_align` on a feature pyramid, with each box pooled from the level that suits its size.
+    """RoIAlign on a feature pyramid. Each box is pooled from the level that suits its size.
+
+    A box goes to the level of stride `2 ** floor(canonical_level + log2(sqrt(area) /
+    canonical_scale) + 1e-6)`, or to the nearest level that there is.
 
     Args:
-        features: the levels, finest first, each [N, C, H, W].
-        spatial_scales: each level's factor from box coordinates to its pixels.
-        canonical_scale, canonical_level: a square box of side `canonical_scale` goes to the level
-            of stride `2 ** canonical_level`, and one of twice that side to the next.
-        levels: [K] integers that index `features`, in place of that rule.
+        features: The levels, finest first. Each is `[N, C, H, W]`, with the same N, C and type.
+        boxes: A `[K, 5]` tensor of (batch index, x1, y1, x2, y2), or a list with one `[L, 4]`
+            tensor of (x1, y1, x2, y2) for each image.
+        output_size: The number of bins, as (height, width) or one integer for both.
+        spatial_scales: For each level, the factor from box coordinates to its pixels.
+        sampling_ratio: The number of samples in a bin along each axis, as in [`pyops.roi_align`][].
+        aligned: Whether pixel centres are at half-integer coordinates, as in [`pyops.roi_align`][].
+        canonical_scale: The side of a square box that goes to `canonical_level`. A box of twice
+            that side goes to the next level.
+        canonical_level: The level for such a box, as the base-2 logarithm of its stride.
+        levels: Each box's index into `features`, as `[K]` integers. They replace the choice by
+            size.
+        memory_format: The layout of the result: `torch.contiguous_format` or `torch.channels_last`.
 
-    The other arguments and the result are those of `roi_align`.
+    Returns:
+        The pooled features, `[K, C, height, width]`, in the boxes' order. They are differentiable
+        in `features`.
+
+    Raises:
+        ValueError: If a batch index or a level is out of range. On CUDA a later call raises this.
     """
     op = "multiscale_roi_align"
     if not isinstance(features, (list, tuple)) or len(features) == 0:

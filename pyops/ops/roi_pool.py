@@ -29,10 +29,26 @@ def roi_pool(
     *,
     memory_format: torch.memory_format = torch.contiguous_format,
 ) -> Tensor:
-    """The largest pixel in each of a grid of bins in each box, as torchvision's op gives.
+    """Pools a grid of bins from each box, by taking the largest pixel of each bin.
 
-    Boxes are rounded to whole pixels, and a bin outside the map is 0. The arguments and the result
-    are those of `roi_align`, for floating `input`.
+    It replaces `torchvision.ops.roi_pool`, with the same arguments and arithmetic. Boxes are
+    rounded to whole pixels, NaN pixels are passed over, and a bin off the map is 0.
+
+    Args:
+        input: Feature maps, `[N, C, H, W]`, of any floating type.
+        boxes: A `[K, 5]` tensor of (batch index, x1, y1, x2, y2), or a list with one `[L, 4]`
+            tensor of (x1, y1, x2, y2) for each image.
+        output_size: The number of bins, as (height, width) or one integer for both.
+        spatial_scale: The factor from box coordinates to `input`'s pixels.
+        memory_format: The layout of the result: `torch.contiguous_format` or `torch.channels_last`.
+
+    Returns:
+        The pooled features, `[K, C, height, width]`, of `input`'s type. They are differentiable in
+        `input`. Where a bin has equal pixels, the first gets the gradient.
+
+    Raises:
+        ValueError: If a batch index is not an integer in `[0, N)`. On CUDA a later call raises
+            this.
     """
     op = "roi_pool"
     bins, channels_last = pair(op, "output_size", output_size), is_channels_last(op, memory_format)

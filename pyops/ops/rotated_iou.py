@@ -15,17 +15,20 @@ Overlap = Literal["exact", "probiou"]
 
 @fx_leaf
 def box_iou_rotated(a: Tensor, b: Tensor, *, overlap: Overlap = "exact") -> Tensor:
-    """The intersection over union of each box in `a` with each in `b`. It has no gradient.
+    """Computes the IoU of each rotated box in `a` with each in `b`.
+
+    A positive angle turns the x axis towards the y axis, which in an image is clockwise.
 
     Args:
-        a, b: [N, 5] and [M, 5] rows of (centre x, centre y, width, height, angle in radians).
-            A positive angle turns the x axis towards the y axis, which in an image is clockwise.
-        overlap: "exact" compares the rectangles. "probiou" is one minus the Hellinger distance
-            between the Gaussians that have the boxes' means and covariances.
+        a: `[N, 5]` rows of (centre x, centre y, width, height, angle in radians).
+        b: `[M, 5]` rows of the same form.
+        overlap: `"exact"` is the area of the rectangles' intersection over that of their union.
+            `"probiou"` is one minus the Hellinger distance between the Gaussians that have the
+            rectangles' means and covariances.
 
     Returns:
-        [N, M], float64 if either argument is and else float32. A box with no area gives 0, and
-        one that is not finite gives NaN.
+        The IoUs, `[N, M]`, with no gradient. They are float64 if either argument is, and otherwise
+        float32.
     """
     op = "box_iou_rotated"
     return _box_iou_rotated(constant(op, "a", a), constant(op, "b", b), overlap)

@@ -31,22 +31,31 @@ def _release_notes(parts: list[Part]) -> list[str]:
 
 
 def patch(model: Any, *, masks: Masks = "float", logits: Logits = "full") -> Report:
-    """Makes `model` use pyops' ops, in place. Other models and the libraries are left as they are.
+    """Makes one model use pyops' ops, in place.
 
-    The model keeps its `state_dict` keys and by default its outputs, and can still be pickled and
-    copied. Patching again replaces the options. Where pyops has no CUDA kernels that can run, the
-    model uses its library's own ops whenever it is on a GPU.
+    The model keeps its `state_dict` keys and, by default, its outputs. It can still be pickled and
+    copied. Other models and the libraries themselves are left as they are. Patching again replaces
+    the options.
+
+    If pyops has no CUDA kernels that can run, the model uses its library's own ops on a GPU.
 
     Args:
-        model: a module or an image processor, or what holds them, such as a pipeline or a trainer.
-        masks: "bool" makes torchvision's Mask R-CNN return `masks > 0.5` without ever holding the
-            floats, and "rle" a list of their COCO RLE without any full-size mask.
-        logits: "low_res" makes torchvision's segmenters, in training mode, return logits at the
-            size that they are computed at, for `upsample_cross_entropy`. "low_res_always" does so
-            in eval mode too, for `MeanIoU` and `upsample_argmax`.
+        model: A module or an image processor, or something that holds them, such as a list, a
+            pipeline or a trainer.
+        masks: What torchvision's Mask R-CNN returns as masks. `"float"` is the stock probabilities.
+            `"bool"` is `masks > 0.5`, computed without the full-size floats. `"rle"` is a list of
+            those masks' COCO RLE, computed without any full-size mask.
+        logits: What torchvision's segmenters return. `"full"` is the stock logits. `"low_res"`
+            leaves out the final resize in training mode, for [`pyops.upsample_cross_entropy`][].
+            `"low_res_always"` leaves it out in eval mode too, for [`pyops.metrics.MeanIoU`][] and
+            [`pyops.upsample_argmax`][].
 
     Returns:
-        A printable report of what was swapped, and of what was not and why.
+        A report to print. It says what was swapped, and what was not and why.
+
+    Raises:
+        TypeError: If `model` is not a module or an image processor, and holds none.
+        ValueError: If `masks` or `logits` has another value than these.
     """
     for name, value, kind in ("masks", masks, Masks), ("logits", logits, Logits):
         if value not in get_args(kind):
@@ -86,7 +95,17 @@ def patch(model: Any, *, masks: Masks = "float", logits: Logits = "full") -> Rep
 
 
 def unpatch(model: Any) -> Report:
-    """Undoes `patch`, in place, and reports what was restored."""
+    """Undoes [`pyops.patch`][], in place.
+
+    Args:
+        model: Anything that `patch` takes. Parts that are not patched stay as they are.
+
+    Returns:
+        A report of what was restored.
+
+    Raises:
+        TypeError: If `model` is not a module or an image processor, and holds none.
+    """
     entries = [
         Entry(part.path, undone.what)
         for part in find_parts("unpatch", model)

@@ -1,6 +1,8 @@
-"""Each op in plain torch, sharing no code with the kernels: test oracles and benchmark peers.
+"""The ops in plain torch, to read, to test against, and to time beside the kernels.
 
-They compute in the type of their first argument, and expect valid arguments and finite boxes.
+They share no code with the kernels. They compute in the type of their first argument, and check
+nothing: they expect valid arguments and finite boxes. Sizes must be (height, width) pairs, and
+pooled boxes must be one `[K, 5]` tensor.
 """
 
 from pyops.reference.deformable_attention import deformable_attention

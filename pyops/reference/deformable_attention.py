@@ -15,6 +15,7 @@ def deformable_attention(
     *,
     points_per_level: Sequence[int] | None = None,
 ) -> Tensor:
+    """[`pyops.deformable_attention`][] from its definition, with `spatial_shapes` as a list."""
     if points_per_level is None:
         points_per_level = [sampling_locations.shape[4]] * len(spatial_shapes)
         sampling_locations = sampling_locations.flatten(3, 4)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 def decode_rle(rles: Sequence[dict[str, Any]]) -> Tensor:
-    """For at least one mask, with counts as bytes."""
+    """[`pyops.decode_rle`][] in Python, for at least one mask, with counts as bytes."""
     return torch.stack([_decode(rle["counts"], *rle["size"]) for rle in rles])
 
 
@@ -26,6 +26,8 @@ def _decode(counts: bytes, height: int, width: int) -> Tensor:
 
 
 def masks_to_boxes(masks: Tensor) -> Tensor:
+    """[`pyops.masks_to_boxes`][] in plain torch, for `[N, H, W]` masks."""
+
     def ends(is_used: Tensor) -> tuple[Tensor, Tensor]:
         length = is_used.shape[1]
         positions = torch.arange(length, device=masks.device)

@@ -12,12 +12,30 @@ def _positions(index: Tensor, heatmaps: Tensor) -> Tensor:
 
 
 def largest_pixels(heatmaps: Tensor) -> tuple[Tensor, Tensor]:
+    """Finds each map's largest pixel, as `pyops.decode_heatmaps` does with `refine="none"`.
+
+    Args:
+        heatmaps: One map for each keypoint, `[N, K, H, W]`.
+
+    Returns:
+        Positions, `[N, K, 2]`, as (x, y), and the values there, `[N, K]`.
+    """
     scores, index = heatmaps.flatten(2).max(dim=2)
     return _positions(index, heatmaps), scores
 
 
 def decode_heatmaps(heatmaps: Tensor, sigma: float = 2.0, radius: int = 5) -> tuple[Tensor, Tensor]:
-    """The default refinement, for positive peaks more than `radius` pixels inside the border."""
+    """[`pyops.decode_heatmaps`][] with its default refinement, in plain torch.
+
+    Args:
+        heatmaps: `[N, K, H, W]`. Each map's peak must be positive, and more than `radius` pixels
+            inside the border.
+        sigma: The blur's sigma.
+        radius: The blur's radius, which is `blur_kernel // 2`.
+
+    Returns:
+        Positions, `[N, K, 2]`, as (x, y), and each map's largest value, `[N, K]`.
+    """
     pixels = heatmaps.flatten(2)
     scores, index = pixels.max(dim=2)
     xy = _positions(index, heatmaps)
@@ -36,13 +54,17 @@ def decode_heatmaps(heatmaps: Tensor, sigma: float = 2.0, radius: int = 5) -> tu
 
 
 def soft_argmax(heatmaps: Tensor, temperature: float = 1.0) -> Tensor:
+    """[`pyops.soft_argmax`][] as a softmax and a matrix product."""
     weights = (heatmaps.flatten(2) / temperature).softmax(dim=2)
     pixels = torch.arange(weights.shape[2], device=heatmaps.device)
     return weights @ _positions(pixels, heatmaps)
 
 
 def heatmap_peaks(heatmaps: Tensor, k: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Every image must have `k` peaks. Ties come in any order."""
+    """[`pyops.heatmap_peaks`][] through `max_pool2d` and `topk`.
+
+    Every image must have `k` peaks. Equal peaks come in any order.
+    """
     is_peak = F.max_pool2d(heatmaps, 3, stride=1, padding=1) == heatmaps
     scores, index = heatmaps.where(is_peak, -torch.inf).flatten(1).topk(k)
     maps = index // (heatmaps.shape[2] * heatmaps.shape[3])

@@ -36,6 +36,7 @@ def binary_cross_entropy(
     reduction: str = "mean",
     align_corners: bool = False,
 ) -> Tensor:
+    """[`pyops.binary_cross_entropy`][] through torch's `binary_cross_entropy_with_logits`."""
     logits, masks, counted = _aligned(input, target, ignore_index, align_corners)
     if pos_weight is not None:
         pos_weight = pos_weight.view(-1, *[1] * (input.dim() - 2))
@@ -82,6 +83,7 @@ def dice_loss(
     gamma: float = 0.0,
     align_corners: bool = False,
 ) -> Tensor:
+    """[`pyops.dice_loss`][] from full-size probabilities and one-hot targets."""
     logits, masks, counted = _aligned(input, target, ignore_index, align_corners)
     probabilities = (logits.softmax(1) if activation == "softmax" else logits.sigmoid()) * counted
 

@@ -13,7 +13,7 @@ def paste_masks(
     *,
     convention: str,
 ) -> Tensor:
-    """`masks` is [N, h, w]."""
+    """[`pyops.paste_masks`][] through `grid_sample` over the whole image, for `[N, h, w]` masks."""
     low, high = boxes[:, :2], boxes[:, 2:]
     if convention == "torchvision":
         half = (high - low) * 0.5 * ((masks.shape[2] + 2) / masks.shape[2])

@@ -16,6 +16,10 @@ def resized_logits(
     input_size: Size | None = None,
     input_offset: Size | None = None,
 ) -> Tensor:
+    """Computes the full-size logits, `[..., H, W]`, that the mask ops never store.
+
+    The arguments are those of [`pyops.resize_masks`][].
+    """
     logits = masks if masks.dim() == 4 else masks.flatten(0, -3)[:, None]
     if padded_size is not None and input_size is not None:
         (top, left), (height, width) = input_offset or (0, 0), input_size
@@ -24,7 +28,15 @@ def resized_logits(
 
 
 def box_masks(boxes: Tensor, image_size: Size) -> Tensor:
-    """bool [..., H, W]: the pixels with x1 <= x < x2 and y1 <= y < y2."""
+    """Draws each box as a mask.
+
+    Args:
+        boxes: `[..., 4]` rows of (x1, y1, x2, y2).
+        image_size: The (H, W) of the masks.
+
+    Returns:
+        Bool masks, `[..., H, W]`, set where `x1 <= x < x2` and `y1 <= y < y2`.
+    """
     x1, y1, x2, y2 = boxes[..., None, None].unbind(-3)
     y = torch.arange(image_size[0], device=boxes.device)[:, None]
     x = torch.arange(image_size[1], device=boxes.device)
@@ -39,6 +51,7 @@ def resize_masks(
     boxes: Tensor | None = None,
     **sizes: Size | None,
 ) -> Tensor:
+    """[`pyops.resize_masks`][] from full-size logits."""
     images = resized_logits(masks, image_size, **sizes) > threshold
     return images if boxes is None else images & box_masks(boxes, image_size)
 
@@ -57,6 +70,7 @@ def mask_statistics(
     stability_offset: float = 1.0,
     **sizes: Size | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """[`pyops.mask_statistics`][] from full-size logits, as a plain tuple."""
     logits, plane = resized_logits(masks, image_size, **sizes), (-2, -1)
     is_set = logits > threshold
     areas = is_set.sum(plane)
@@ -78,6 +92,7 @@ def merge_masks(
     activation: str = "sigmoid",
     **sizes: Size | None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """[`pyops.merge_masks`][] from full-size logits, as a plain tuple."""
     logits = resized_logits(masks, image_size, **sizes)
     is_set = logits > threshold
     levels = {"identity": logits, "step": is_set}.get(activation)

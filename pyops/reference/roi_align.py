@@ -37,6 +37,7 @@ def roi_align(
     sampling_ratio: int = -1,
     aligned: bool = False,
 ) -> Tensor:
+    """[`pyops.roi_align`][] through `grid_sample` and `avg_pool2d`."""
     corners = boxes[:, 1:].to(input.dtype) * spatial_scale - (0.5 if aligned else 0.0)
     corner, extent = corners[:, :2], corners[:, 2:] - corners[:, :2]
     if not aligned:
@@ -74,7 +75,10 @@ def multiscale_roi_align(
     canonical_level: float = 4,
     levels: Tensor | None = None,
 ) -> Tensor:
-    """Each level's stride must be twice the last one's, unless `levels` is given."""
+    """[`pyops.multiscale_roi_align`][], one level at a time.
+
+    Each level's stride must be twice the last one's, unless `levels` is given.
+    """
     if levels is None:
         side = (boxes[:, 3:] - boxes[:, 1:3]).prod(dim=1).clamp(min=0).sqrt()
         octave = (canonical_level + torch.log2(side / canonical_scale) + 1e-6).floor()

@@ -5,7 +5,7 @@ from torch import Tensor
 
 
 def box_iou_rotated(a: Tensor, b: Tensor, *, overlap: str = "exact") -> Tensor:
-    """For boxes with positive sides."""
+    """[`pyops.box_iou_rotated`][] from polygons or covariances, for boxes with positive sides."""
     b = b.to(a.dtype)
     return _exact_iou(a, b) if overlap == "exact" else _prob_iou(a, b)
 
@@ -19,6 +19,7 @@ def nms_rotated(
     overlap: str = "exact",
     greedy: bool = True,
 ) -> Tensor:
+    """[`pyops.nms_rotated`][] from the whole table of IoUs."""
     overlapping = box_iou_rotated(boxes, boxes, overlap=overlap) > iou_threshold
     if idxs is not None:
         overlapping &= idxs[:, None] == idxs

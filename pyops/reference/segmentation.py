@@ -18,6 +18,7 @@ def cross_entropy(
     pixel_weight: Tensor | None = None,
     gamma: float = 0.0,
 ) -> Tensor:
+    """[`pyops.cross_entropy`][] through `torch.nn.functional.cross_entropy`."""
     target = target.long()
     losses = F.cross_entropy(
         input,
@@ -43,6 +44,16 @@ def cross_entropy(
 
 
 def upsample(input: Tensor, size: tuple[int, ...], align_corners: bool = False) -> Tensor:
+    """Resizes maps bilinearly, as the losses and the mask ops do inside their kernels.
+
+    Args:
+        input: Maps, `[N, C, h, w]`.
+        size: The (H, W) of the result.
+        align_corners: As in `torch.nn.functional.interpolate`.
+
+    Returns:
+        The resized maps, `[N, C, H, W]`.
+    """
     return F.interpolate(input, size, mode="bilinear", align_corners=align_corners)
 
 
@@ -54,6 +65,7 @@ def upsample_cross_entropy(
     align_corners: bool = False,
     **options: Any,
 ) -> Tensor:
+    """[`pyops.upsample_cross_entropy`][] from full-size logits."""
     return cross_entropy(
         upsample(input, target.shape[1:], align_corners), target, weight, **options
     )
@@ -62,7 +74,7 @@ def upsample_cross_entropy(
 def confusion_matrix(
     prediction: Tensor, target: Tensor, num_classes: int, *, ignore_index: int | None = None
 ) -> Tensor:
-    """`prediction` is labels."""
+    """[`pyops.confusion_matrix`][] through `bincount`. `prediction` must be labels."""
     pairs = target.long() * num_classes + prediction.long()
     pairs = pairs.flatten() if ignore_index is None else pairs[target.long() != ignore_index]
     return torch.bincount(pairs, minlength=num_classes**2).view(num_classes, num_classes)

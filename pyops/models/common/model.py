@@ -37,6 +37,11 @@ class Loss(NamedTuple):
 
 
 class Model(nn.Module):
+    """The base class of the reference models: a `torch.nn.Module` with `loss` and `predict`.
+
+    Photos are floating RGB tensors from 0 to 1, with the channels first.
+    """
+
     backbone: nn.Module
     #: Adds targets to an example. It runs in the data loader's workers.
     prepare: Callable[[Example], Example] | None = None
@@ -45,6 +50,7 @@ class Model(nn.Module):
 
     @property
     def device(self) -> torch.device:
+        """The device of the model's weights."""
         return next(itertools.chain(self.parameters(), self.buffers(), [torch.empty(0)])).device
 
     def pretrained_parameters(self) -> Iterator[nn.Parameter]:
@@ -52,9 +58,27 @@ class Model(nn.Module):
         return self.backbone.parameters()
 
     def loss(self, batch: Any) -> Loss:
+        """Computes the training loss.
+
+        Args:
+            batch: A batch of training examples. Its form depends on the model's task.
+
+        Returns:
+            A named tuple of the summed loss, `total`, and its `weight`. Its `mean()` is the scalar
+            to differentiate.
+        """
         raise NotImplementedError
 
     def predict(self, photos: Any, *args: Any) -> Any:
+        """Runs the model for inference.
+
+        Args:
+            photos: A batch, `[N, 3, H, W]`, or for a detector a list of `[3, H, W]` photos.
+            *args: What else the task needs, such as boxes or prompts.
+
+        Returns:
+            The task's result, such as label maps or a dict of detections for each photo.
+        """
         raise NotImplementedError
 
 

@@ -119,9 +119,28 @@ def evaluate(
     log: Log = print_now,
     **options: Any,
 ) -> dict[str, Any]:
-    """Does what `pyops eval` does, and returns what it prints with `--json`.
+    """Scores a model on labelled photos, or a file of results, as `pyops eval` does.
 
-    `options` are the command's, with underscores. `model_options` is a dict in place of `--set`.
+    Give either `model`, `images` and `labels`, or `gt`, `results` and `iou_type`.
+
+    Args:
+        model: A run's folder, a checkpoint file, or the name of a model that needs no training.
+        images: The folder of photos.
+        labels: The file or folder of their labels.
+        gt: A COCO annotation file.
+        results: A file of COCO results, to score against `gt`.
+        iou_type: What those results are: `"bbox"`, `"segm"`, `"keypoints"` or `"panoptic"`.
+        device: `"cpu"`, `"cuda"` or a GPU such as `"cuda:1"`. The default is a GPU if there is one.
+        log: A function that takes each line of progress that the command would print.
+        **options: The command's other options, with underscores, such as `items` and
+            `max_detections`. `model_options` is a dict, in place of `--set`.
+
+    Returns:
+        What the command prints with `--json`. `"scores"` has the figures by name.
+
+    Raises:
+        ValueError: If the arguments of the two forms are mixed, an option does not apply, or the
+            data fails a check.
     """
     options = {key: value for key, value in options.items() if value is not None}
     for_detections = options.keys() & {"max_detections", "curves"}

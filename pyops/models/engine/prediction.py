@@ -119,7 +119,27 @@ def predict(
     log: Log = print_now,
     **options: Any,
 ) -> Results:
-    """Does what `pyops predict` does. `options` are the command's, with underscores."""
+    """Runs a model on photos and saves what it finds, as `pyops predict` does.
+
+    Args:
+        model: A run's folder, a checkpoint file, or the name of a model that needs no training.
+        photos: A photo or a folder of photos, or a list of those.
+        output: The folder in which a new folder for the results is made.
+        model_options: The model's own options, in place of `--set`.
+        device: `"cpu"`, `"cuda"` or a GPU such as `"cuda:1"`. The default is a GPU if there is one.
+        log: A function that takes each line that the command would print.
+        **options: The command's other options, with underscores, such as `min_score` and `box`.
+
+    Returns:
+        A named tuple.
+
+        - `folder`: the new folder, which has the overlays and `results.json`.
+        - `records`: the content of `results.json`.
+        - `errors`: a message for each photo that was passed over, by its path.
+
+    Raises:
+        ValueError: If the model cannot be opened, or an option or prompt is wrong.
+    """
     options = {key: value for key, value in options.items() if value is not None}
     boxes, ids, prompts = options.get("boxes"), options.get("ids"), _prompts(options)
     if boxes and (ids or prompts.boxes is not None):

@@ -131,8 +131,16 @@ def _resume_hint(run: Path) -> str:
 
 
 def load(path: Path | str) -> Model:
-    """The model of a run of `pyops train`, or of a checkpoint file, in eval mode on the CPU.
+    """Loads the model that a training run has saved.
 
-    Of a run that was validated it takes the best checkpoint, and otherwise the last.
+    Args:
+        path: A checkpoint file, or a run's folder. From a folder it takes the best checkpoint if
+            the run was validated, and otherwise the last.
+
+    Returns:
+        The model, in eval mode on the CPU.
+
+    Raises:
+        ValueError: If there is no checkpoint of pyops at `path`.
     """
     return Checkpoint.read(path).restore({})

@@ -161,12 +161,25 @@ def train(
     log: Log = print_now,
     **options: Any,
 ) -> Path:
-    """Does what `pyops train` does, and returns the run's folder.
+    """Trains a reference model, or resumes a run, as `pyops train` does.
 
     Args:
-        log: takes each line that the command would print.
-        options: the command's, with underscores, such as `steps`, `val_images` and `init`.
-            `model_options` is a dict in place of `--set`.
+        model: The model's name, such as `"mask_rcnn"`.
+        images: The folder of photos.
+        labels: The file or folder of their labels.
+        resume: The folder of a run to go on with, in place of `model`, `images` and `labels`.
+        output: The folder in which the run's own folder is made.
+        prepare_only: Whether to stop once the data is checked and the run's folder is made.
+        device: `"cpu"`, `"cuda"` or a GPU such as `"cuda:1"`. The default is a GPU if there is one.
+        log: A function that takes each line that the command would print.
+        **options: The command's other options, with underscores, such as `steps`, `val_images` and
+            `init`. `model_options` is a dict, in place of `--set`.
+
+    Returns:
+        The run's folder.
+
+    Raises:
+        ValueError: If an option is wrong or does not apply to the model, or the data fails a check.
     """
     trainer.join_parent_run(log)
     options = {key: value for key, value in options.items() if value is not None}
