@@ -17,7 +17,7 @@ TWO_WORKERS = -n 2 --dist worksteal -p no:benchmark
 PASSIVE = OMP_WAIT_POLICY=passive
 
 .PHONY: install test test-slow test-instruction-sets test-sanitizers fuzz
-.PHONY: bench tables wheel wheel-check lint format gpu-check
+.PHONY: bench tables docs wheel wheel-check lint format gpu-check
 
 install: $(ENVIRONMENT)
 	$(PYTHON) setup.py --quiet build_ext --inplace
@@ -63,6 +63,10 @@ bench: install
 # Writes the docs' tables from the runs in bench/results.
 tables: $(ENVIRONMENT)
 	$(PYTHON) bench/tables.py
+
+# Builds the manual as a site, in build/site. It needs only the `docs` dependency group.
+docs: $(ENVIRONMENT)
+	$(PYTHON) tools/build_docs.py
 
 lint: $(ENVIRONMENT)
 	$(PYTHON) -m ruff check .
