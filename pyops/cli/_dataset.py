@@ -18,7 +18,8 @@ def _parse(
     labels: Annotated[
         Path | None,
         typer.Option(
-            help="A COCO .json file, or the folder or pattern of maps, YOLO or VOC files."
+            help="A COCO .json file, or the folder or pattern of maps, YOLO or VOC files. "
+            "For clip, also COCO's captions, or a folder with each photo's captions as .txt."
         ),
     ] = None,
     items: Annotated[

@@ -32,9 +32,10 @@ def _parse_setting(pair: str) -> tuple[str, Any]:
     if not equals:
         raise ValueError(f"--set must be KEY=VALUE, got {pair!r}")
     try:
-        return key, ast.literal_eval({"true": "True", "false": "False"}.get(text, text))
+        value = ast.literal_eval({"true": "True", "false": "False"}.get(text, text))
     except (ValueError, TypeError, SyntaxError):
         return key, text
+    return key, text if isinstance(value, dict) else value  # The template {} is text.
 
 
 def given(context: typer.Context) -> dict[str, Any]:

@@ -33,16 +33,22 @@ def train(
         Path | None, typer.Option(help="An earlier run or checkpoint, whose weights to start from.")
     ] = None,
     augment: Annotated[
-        bool, typer.Option(help="Vary a detector's examples in scale, colour and mirroring.")
+        bool, typer.Option(help="For detectors and clip: vary the examples at random.")
     ] = True,
     model_options: _options.Settings = None,
     steps: Annotated[int, typer.Option(min=1)] = 1000,
-    batch_size: Annotated[int, typer.Option(min=1, help="Over all devices together.")] = 8,
+    batch_size: Annotated[
+        int | None,
+        typer.Option(min=1, help="Over all devices together. By default 8, and 64 for clip."),
+    ] = None,
     crop: Annotated[
         int | None,
         typer.Option(min=64, max=4096, help="An example's longer side, a multiple of 32."),
     ] = None,
-    learning_rate: Annotated[float, typer.Option(min=0, help="AdamW's, at its peak.")] = 2e-3,
+    learning_rate: Annotated[
+        float | None,
+        typer.Option(min=0, help="AdamW's, at its peak. By default 0.002, and less for clip."),
+    ] = None,
     freeze_norm: Annotated[
         bool, typer.Option("--freeze-norm", help="Keep batch normalisation's statistics.")
     ] = False,

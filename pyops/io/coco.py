@@ -118,10 +118,19 @@ def not_listed(place: str, name: str, value: Id) -> ValueError:
     return ValueError(f"{place}: its {name}, {value!r}, is not listed")
 
 
-def is_panoptic(content: Any) -> bool:
+def _first_annotation(content: Any) -> dict[str, Any]:
     annotations = content.get("annotations") if isinstance(content, dict) else None
     first = annotations[0] if isinstance(annotations, list) and annotations else None
-    return isinstance(first, dict) and "segments_info" in first
+    return first if isinstance(first, dict) else {}
+
+
+def is_panoptic(content: Any) -> bool:
+    return "segments_info" in _first_annotation(content)
+
+
+def is_captions(content: Any) -> bool:
+    first = _first_annotation(content)
+    return "caption" in first and not first.keys() & {"bbox", "segmentation", "keypoints"}
 
 
 def parse_coco(content: Any, path: Path, *, keypoints: bool = False) -> Dataset:
@@ -136,6 +145,8 @@ def parse_coco(content: Any, path: Path, *, keypoints: bool = False) -> Dataset:
         )
     if is_panoptic(content):
         raise ValueError(f"{path} is in COCO's panoptic format, which is for panoptic scores")
+    if is_captions(content):
+        raise ValueError(f"{path} has captions and no objects. Only clip takes captions")
     file = validated(content, _GroundTruth, path)
     images = parse_images(file.images, path)
     categories = parse_categories(file.categories, path, keypoints=keypoints)

@@ -14,7 +14,16 @@ from pyops.io.summary import LeftOut
 
 #: The parts of an annotation that a job can ask for.
 Field = Literal["bbox", "segmentation", "keypoints"]
-Format = Literal["COCO", "COCO panoptic", "YOLO", "Pascal VOC", "instance maps", "label maps"]
+Format = Literal[
+    "COCO",
+    "COCO panoptic",
+    "YOLO",
+    "Pascal VOC",
+    "instance maps",
+    "label maps",
+    "COCO captions",
+    "text captions",
+]
 
 
 class Annotation(msgspec.Struct, gc=False):
@@ -74,6 +83,7 @@ class Image:
     label_file: Path | None = None
     #: None if only the labels were opened.
     photo: Photo | None = None
+    captions: Sequence[str] = ()
 
     def require_photo(self) -> Photo:
         assert self.photo is not None, "only the labels were opened"
@@ -91,6 +101,10 @@ class Dataset:
     #: What the reader assumed, in sentences for the user.
     notes: Sequence[str] = ()
     left_out: Sequence[LeftOut] = ()
+
+    @property
+    def has_captions(self) -> bool:
+        return self.format in ("COCO captions", "text captions")
 
     def annotations(self) -> Iterator[Annotation]:
         return (annotation for image in self.images for annotation in image.annotations)

@@ -1,9 +1,20 @@
 """Opening photos with their labels, in whichever format those are."""
 
+import contextlib
 import dataclasses
+import functools
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from pathlib import Path
+from typing import ParamSpec
 
 from pyops.io import coco, folders, instances, panoptic, voc, yolo
+from pyops.io.captions import (
+    are_captions,
+    parse_coco_captions,
+    read_caption_files,
+    with_clean_captions,
+)
 from pyops.io.classes import Category, by_id
 from pyops.io.dataset import Dataset
 from pyops.io.images import Photo
@@ -11,9 +22,52 @@ from pyops.io.keypoints import with_keypoint_counts
 from pyops.io.source import Source, paired_files, with_items, with_sizes
 from pyops.io.text import collector_paused, read_json
 
+P = ParamSpec("P")
+_opened: ContextVar[dict[str, Dataset] | None] = ContextVar("opened", default=None)
+
+
+@contextlib.contextmanager
+def reading_once() -> Iterator[None]:
+    """Inside it, labels that are opened again with the same options are not read again."""
+    token = _opened.set({})
+    try:
+        yield
+    finally:
+        _opened.reset(token)
+
+
+def _remembered(read: Callable[P, Dataset]) -> Callable[P, Dataset]:
+    """Keeps the function's results until the end of `reading_once`."""
+
+    @functools.wraps(read)
+    def read_once(*args: P.args, **kwargs: P.kwargs) -> Dataset:
+        if (opened := _opened.get()) is None:
+            return read(*args, **kwargs)
+        key = repr((read.__name__, args, kwargs))  # A source can hold lists, which have no hash.
+        if key not in opened:
+            opened[key] = read(*args, **kwargs)
+        return opened[key]
+
+    return read_once
+
+
+@_remembered
+def _read_coco(path: Path, keypoints: bool, captions: bool) -> Dataset:
+    content = read_json(path)
+    if captions and coco.is_captions(content):
+        return parse_coco_captions(content, path)
+    return coco.parse_coco(content, path, keypoints=keypoints)
+
+
+@_remembered
+def _read_panoptic(path: Path) -> Dataset:
+    return panoptic.parse_panoptic(read_json(path), path)
+
 
 def _with_listed_photos(dataset: Dataset, source: Source) -> Dataset:
     dataset = with_items(dataset, source.items)
+    if dataset.has_captions:
+        dataset = with_clean_captions(dataset)
     names = [image.file_name for image in dataset.images]
     paths = folders.locate_photos(Path(source.images), names, dataset.path)
     images = [
@@ -56,15 +110,21 @@ def _read_voc(files: Dataset, source: Source) -> Dataset:
     return with_sizes(with_items(dataset, source.items), source.exif)
 
 
-def open_labels(source: Source, *, keypoints: bool = False) -> Dataset:
-    """Each image has its photo and size. Annotations are not checked yet, and maps not read."""
+@_remembered
+def open_labels(source: Source, *, keypoints: bool = False, captions: bool = False) -> Dataset:
+    """Each image has its photo and size. Annotations are not checked yet, and maps not read.
+
+    With `captions`, the labels may also be the photos' captions.
+    """
     path = Path(source.labels)
     with collector_paused():
         if source.is_coco:
-            dataset = coco.parse_coco(read_json(path), path, keypoints=keypoints)
-            return _with_listed_photos(dataset, source)
+            return _with_listed_photos(_read_coco(path, keypoints, captions), source)
         is_yaml = path.suffix.lower() in (".yaml", ".yml")
         files = paired_files(source, _yolo_folder(source) if is_yaml else path)
+        if captions and files.format == "YOLO" and not is_yaml and are_captions(files):
+            captioned = read_caption_files(with_items(files, source.items))
+            return with_sizes(with_clean_captions(captioned), source.exif)
         if files.format == "YOLO":
             return _read_yolo(files, source, path if is_yaml else None)
         if files.format == "Pascal VOC":
@@ -72,10 +132,16 @@ def open_labels(source: Source, *, keypoints: bool = False) -> Dataset:
         return with_sizes(with_items(files, source.items), source.exif)
 
 
-def open_objects(source: Source, *, keypoints: bool = False) -> Dataset:
+@_remembered
+def open_objects(source: Source, *, keypoints: bool = False, captions: bool = False) -> Dataset:
     """`open_labels`, with maps taken to number each photo's objects."""
-    dataset = open_labels(source, keypoints=keypoints)
-    if dataset.format == "label maps":
+    dataset = open_labels(source, keypoints=keypoints, captions=captions)
+    if dataset.has_captions:
+        for option in "class_names", "ignore_label", "mask_threshold", "crowds":
+            if getattr(source, option) not in (None, (), []):
+                flag = option.replace("_", "-")
+                raise ValueError(f"{dataset.path} has captions, which have no use for --{flag}")
+    elif dataset.format == "label maps":
         dataset = instances.read_instances(dataset, source)
     elif source.ignore_label or source.mask_threshold is not None:
         raise ValueError(
@@ -92,9 +158,9 @@ def open_maps(source: Source) -> Dataset:
     return dataset
 
 
+@_remembered
 def open_panoptic(source: Source) -> Dataset:
     if not source.is_coco:
         raise ValueError(f"the labels must be a COCO panoptic .json file, got {source.labels}")
-    path = Path(source.labels)
     with collector_paused():
-        return _with_listed_photos(panoptic.parse_panoptic(read_json(path), path), source)
+        return _with_listed_photos(_read_panoptic(Path(source.labels)), source)

@@ -31,7 +31,7 @@ class ModelSpec:
     #: By gradient descent on `loss`, by one call of `fit`, or not at all.
     training: Literal["gradients", "fit", "none"] = "gradients"
     #: When it can predict without a training run.
-    is_ready: Literal["never", "always", "with_torchvision_weights"] = "never"
+    is_ready: Literal["never", "always", "with_torchvision_weights", "with_checkpoint"] = "never"
     #: The options that it takes beyond those of its task.
     takes: tuple[str, ...] = ()
 
@@ -74,7 +74,9 @@ MODELS = {
     "centernet": ModelSpec("detection.centernet:CenterNet", _BOXES),
     "panoptic": ModelSpec("panoptic.model:PanopticFPN", "panoptic.task:PANOPTIC"),
     "sam": _pretrained("prompted.sam:SAM", "prompted.task:PROMPTED_MASKS"),
-    "clip": _pretrained("prompted.clip:CLIP", "prompted.clip_task:ZERO_SHOT_LABELS"),
+    "clip": ModelSpec(
+        "prompted.clip:CLIP", "prompted.clip_task:LABELS", is_ready="with_checkpoint"
+    ),
     "kmeans": _clustering("classical.clustering:KMeans"),
     "gmm": _clustering("classical.clustering:GMM"),
     "mean_shift": _clustering("classical.clustering:MeanShift"),
@@ -167,4 +169,6 @@ def ready(name: str, **options: Any) -> Model:
     model = create(name, **options).eval()
     if lookup(name).is_ready == "with_torchvision_weights" and not model.has_all_weights:
         raise ValueError(f"{untrained}, or set backbone to torchvision's name for its weights")
+    if lookup(name).is_ready == "with_checkpoint" and not model.has_all_weights:
+        raise ValueError(f"{untrained}, or a pretrained checkpoint in place of a backbone")
     return model

@@ -43,7 +43,7 @@ def test_format_1_has_these_weights():
     digests = {}
     needed = {"num_classes": 1, "num_stuff": 2, "backbone": "resnet18", "pretrained": False}
     for name in models.available():
-        if registry.lookup(name).is_ready == "always":
+        if registry.lookup(name).is_ready in ("always", "with_checkpoint"):
             continue
         options = {key: own for key, own in needed.items() if key in registry.option_names(name)}
         made = (

@@ -20,6 +20,20 @@ def whole_box(image: Tensor) -> Tensor:
     return torch.tensor([[0.0, 0, image.shape[-1], image.shape[-2]]])
 
 
+def centre_square(image: Tensor) -> Tensor:
+    """The largest square in the middle of a photo or map, as [1, 4]."""
+    height, width = image.shape[-2:]
+    side = min(height, width)
+    return torch.tensor([[width - side, height - side, width + side, height + side]]) / 2
+
+
+def squares_round(boxes: Tensor) -> Tensor:
+    """The smallest square round each of [N, 4] boxes, with the same centre."""
+    centres = (boxes[:, :2] + boxes[:, 2:]) / 2
+    halves = (boxes[:, 2:] - boxes[:, :2]).amax(dim=1, keepdim=True) / 2
+    return torch.cat([centres - halves, centres + halves], dim=1)
+
+
 def resized(photo: Tensor, size: int | tuple[int, int]) -> Tensor:
     """The whole photo, as a batch of one."""
     return cut_photo(photo, whole_box(photo).to(photo), size)

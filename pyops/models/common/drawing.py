@@ -2,6 +2,7 @@
 
 import colorsys
 import math
+import textwrap
 from collections.abc import Sequence
 
 import torch
@@ -42,6 +43,21 @@ def _dot(pen: ImageDraw.ImageDraw, x: float, y: float, radius: int, colour: Colo
 
 def with_legend(photo: Tensor, entries: Sequence[Entry]) -> Tensor:
     draw_legend(picture := to_pil_image(photo), entries)
+    return to_tensor(picture)
+
+
+def caption_on(photo: Tensor, caption: str) -> Tensor:
+    """Along the bottom, in up to four lines."""
+    picture = to_pil_image(photo)
+    size, pen = max(text_size(picture), 14), ImageDraw.Draw(picture, "RGBA")
+    font = font_for(caption, size)
+    letters_per_line = max(
+        int(0.9 * picture.width * len(caption) / max(font.getlength(caption), 1)), 8
+    )
+    text = textwrap.fill(caption, letters_per_line, max_lines=4, placeholder=" ...")
+    top = picture.height - pen.multiline_textbbox((0, 0), text, font)[3] - size // 2
+    pen.rectangle((0, top - size // 4, *picture.size), (0, 0, 0, 180))
+    pen.multiline_text((size // 4, top), text, _WHITE, font)
     return to_tensor(picture)
 
 

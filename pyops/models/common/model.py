@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -20,6 +21,8 @@ IGNORED = -1
 #: A photo's sides must be multiples of this, the backbones' coarsest stride.
 STRIDE = 32
 BACKBONE = "resnet18.a1_in1k"
+#: The share of the learning rate that a backbone gets.
+BACKBONE_RATE = 0.3
 
 
 class Loss(NamedTuple):
@@ -34,6 +37,13 @@ class Loss(NamedTuple):
 
     def mean(self) -> Tensor:
         return self.total / self.weight.clamp(min=1e-12)
+
+
+class RateGroup(NamedTuple):
+    """Parameters, and the share of the learning rate that they get."""
+
+    parameters: list[nn.Parameter]
+    share: float
 
 
 class Model(nn.Module):
@@ -54,8 +64,18 @@ class Model(nn.Module):
         return next(itertools.chain(self.parameters(), self.buffers(), [torch.empty(0)])).device
 
     def pretrained_parameters(self) -> Iterator[nn.Parameter]:
-        """The parameters that get a lower learning rate."""
+        """The parameters that training does not start at random."""
         return self.backbone.parameters()
+
+    def rate_groups(self) -> list[RateGroup]:
+        """The parameters that get a lower learning rate."""
+        return [RateGroup(list(self.pretrained_parameters()), BACKBONE_RATE)]
+
+    def save_configuration(self, folder: Path) -> None:
+        """Writes the files besides weights that the model is built from, such as a tokenizer's.
+
+        They go in a subfolder with the name of the option that can load them again.
+        """
 
     def loss(self, batch: Any) -> Loss:
         """Computes the training loss.

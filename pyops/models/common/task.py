@@ -56,6 +56,18 @@ class ReadyData(Data, Protocol):
 
 
 @runtime_checkable
+class DataWithTrainingSamples(Protocol):
+    def training_samples(self, samples: Sequence[Any]) -> Sequence[Any]:
+        """What `example` takes, where that is not what is scored: each box of each photo, say."""
+
+
+@runtime_checkable
+class DataWithPrompts(Protocol):
+    def check_prompts(self, prompts: "Prompts") -> None:
+        """`Task.check_prompts` for a run, whose training labels may stand in for prompts."""
+
+
+@runtime_checkable
 class DataWithIds(Protocol):
     def with_ids_of(self, categories: Collection[Category]) -> Self:
         """With the ids that its classes have among `categories`, for writing results."""
@@ -114,6 +126,9 @@ class Task:
     main_score: str = "box_ap"
     lower_is_better: bool = False
     default_crop: int = 640
+    #: From the model's options: the defaults of a recipe's fields, where it has its own.
+    default_schedule: Callable[[dict[str, Any]], dict[str, Any]] | None = None
+    min_batch_size: int = 1
     #: Sets what a new model takes from the training labels.
     initialize: Callable[[Any, Any], None] | None = None
     #: Raises if no photo could be predicted with these prompts.
@@ -124,6 +139,10 @@ class Task:
 
 def without_augmentation(data: Any) -> Any:
     return replace(data, augment=False) if getattr(data, "augment", False) else data
+
+
+def training_samples(data: Any, samples: Sequence[Any]) -> Sequence[Any]:
+    return data.training_samples(samples) if isinstance(data, DataWithTrainingSamples) else samples
 
 
 def rows_of(**columns: Sequence[Any]) -> list[Record]:

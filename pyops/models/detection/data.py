@@ -192,12 +192,16 @@ class BoxData:
         return example | targets | self._extra_targets(sample, objects, view)
 
 
+def select_all_boxes(opened: Dataset, dataset: DatasetOptions) -> Selection:
+    table = ClassTable(list(opened.categories.values()))
+    return select(opened, table, ["bbox"], names=dataset.names(), crowds=dataset.crowds)
+
+
 class AllBoxesData(BoxData):
     """For the models that are scored on every box, whatever its category."""
 
     def _select(self, opened: Dataset, dataset: DatasetOptions) -> Selection:
-        table = ClassTable(list(opened.categories.values()))
-        return select(opened, table, ["bbox"], names=dataset.names(), crowds=dataset.crowds)
+        return select_all_boxes(opened, dataset)
 
 
 class MaskData(BoxData):

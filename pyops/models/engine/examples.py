@@ -12,6 +12,7 @@ from typing import Any
 
 from pyops.models.common.model import Example
 from pyops.models.common.progress import track
+from pyops.models.common.task import training_samples
 from pyops.models.engine.recipe import Recipe
 
 
@@ -24,9 +25,14 @@ class Examples(Sequence[Example]):
     """Made on demand. Iterating gives one epoch, and indexing goes on into later ones."""
 
     def __init__(
-        self, recipe: Recipe, prepare: Callable[[Example], Example] | None, *, shuffle: bool
+        self,
+        recipe: Recipe,
+        samples: Sequence[Any],
+        prepare: Callable[[Example], Example] | None,
+        *,
+        shuffle: bool,
     ) -> None:
-        self.data, self.samples = recipe.task, recipe.task.samples(recipe.source)
+        self.data, self.samples = recipe.task, training_samples(recipe.task, samples)
         self.seed, self.prepare, self.shuffle = recipe.seed, prepare, shuffle
 
     def __len__(self) -> int:

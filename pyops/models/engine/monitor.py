@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -31,12 +32,10 @@ def require_finite(model: Model, step: int) -> None:
 class Validator:
     """Scores a model as `pyops eval` does, and keeps the best weights so far."""
 
-    def __init__(self, run: Path, recipe: Recipe) -> None:
-        assert recipe.validation
+    def __init__(self, run: Path, recipe: Recipe, samples: Sequence[Any]) -> None:
         self.recipe, self.path = recipe, run / runs.BEST
         self.task = registry.lookup(recipe.model).task
-        self.data = recipe.validation_data()
-        self.samples = self.data.samples(recipe.validation)
+        self.data, self.samples = recipe.validation_data(), samples
         earlier = runs.Checkpoint.read(self.path).scores if self.path.exists() else None
         self.best = self._merit(earlier)
 
@@ -66,9 +65,11 @@ class Validator:
 class Monitor(lightning.Callback):
     """Lightning calls it before it saves last.ckpt, so a resumed run skips no validation."""
 
-    def __init__(self, run: Path, recipe: Recipe, model: Model, first_step: int, log: Log) -> None:
+    def __init__(
+        self, recipe: Recipe, model: Model, validator: Validator | None, first_step: int, log: Log
+    ) -> None:
         self.recipe, self.model, self.write = recipe, model, log
-        self.validator = Validator(run, recipe) if recipe.validation else None
+        self.validator = validator
         self.progress = Progress("step", recipe.steps, log, first_step)
         self.losses: list[torch.Tensor] = []
         self.loss_text = ""

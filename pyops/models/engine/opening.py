@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from pyops.models import registry
 from pyops.models.common.dataset import SELECTIVE_SEARCH
 from pyops.models.common.model import Model
-from pyops.models.common.task import Prompts, ReadyData, Task
+from pyops.models.common.task import DataWithPrompts, Prompts, ReadyData, Task
 from pyops.models.engine import runs
 from pyops.models.engine.devices import select_device
 
@@ -48,6 +48,8 @@ def open_model(
         network, recipe = checkpoint.restore(model_options or {}), checkpoint.recipe
         name, task, data = recipe.model, registry.lookup(recipe.model).task, recipe.task
         registry.require_options_apply(name, options)
+        if prompts and isinstance(data, DataWithPrompts):
+            data.check_prompts(prompts)
         if registry.lookup(name).training == "gradients":
             origin = checkpoint.origin()
     # The files given in training are for other photos, which may have the same names as these.

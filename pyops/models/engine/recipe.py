@@ -3,12 +3,14 @@
 import dataclasses
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from pyops.io.summary import Samples
 from pyops.models import registry
 from pyops.models.common.dataset import DatasetOptions
 from pyops.models.common.model import Model
 from pyops.models.common.task import TrainingData, without_augmentation
+from pyops.models.engine.configuration import Files, unpacked
 
 #: Of recipe.json and of checkpoints. Raise it with any change to either, or to a model's weights,
 #: and upgrade the older forms in `Recipe.from_json` and `runs.read_checkpoint`.
@@ -25,6 +27,11 @@ def _upgraded(source: dict[str, Any], task: Any) -> dict[str, Any]:
     if hasattr(task, "values"):  # A segmenter, whose names are settled.
         earlier["class_names"] = task.names if source.get("class_names") else []
     return source | earlier
+
+
+class RunSamples(NamedTuple):
+    training: Samples[Any]
+    validation: Samples[Any] | None
 
 
 @dataclass(frozen=True)
@@ -51,10 +58,14 @@ class Recipe:
         self.initialize(model := registry.create(self.model, **self.options))
         return model
 
-    def create_blank_model(self) -> Model:
-        """With random weights and no download, for a checkpoint to be loaded into."""
+    def create_blank_model(self, configuration: dict[str, Files] | None = None) -> Model:
+        """With random weights and no download, for a checkpoint to be loaded into.
+
+        `configuration` has the checkpoint's files, which replace the options that they came from.
+        """
         blank = {key: value for key, value in _NO_WEIGHTS.items() if key in self.options}
-        return registry.create(self.model, **self.options | blank)
+        with unpacked(configuration or {}) as folders:
+            return registry.create(self.model, **self.options | blank | folders)
 
     def initialize(self, model: Model) -> None:
         """Sets what the model takes from the training labels, such as its class weights."""
@@ -67,6 +78,12 @@ class Recipe:
         if self.validation and self.validation.proposals:
             return dataclasses.replace(data, proposals=self.validation.proposals)
         return data
+
+    def open_samples(self) -> RunSamples:
+        training = self.task.samples(self.source)
+        if not self.validation:
+            return RunSamples(training, None)
+        return RunSamples(training, self.validation_data().samples(self.validation))
 
     def to_json(self) -> dict[str, Any]:
         return {"format": FORMAT, **dataclasses.asdict(self)}

@@ -15,6 +15,7 @@ from torch import Tensor
 from pyops.io import writing
 from pyops.io.weights import load_weights
 from pyops.models.common.model import Model
+from pyops.models.engine.configuration import Files, is_valid, packed
 from pyops.models.engine.recipe import Recipe
 
 RECIPE, LAST, BEST, INITIAL = "recipe.json", "last.ckpt", "best.ckpt", "init.ckpt"
@@ -48,11 +49,19 @@ def read_recipe(run: Path) -> Recipe:
     return Recipe.from_json(saved, run / RECIPE)
 
 
+def entries_to_rebuild(model: Model, recipe: Recipe) -> dict[str, Any]:
+    """What a checkpoint needs besides the weights, to give its model again."""
+    entries: dict[str, Any] = {"pyops": recipe.to_json()}
+    if configuration := packed(model):
+        entries["configuration"] = configuration
+    return entries
+
+
 def save_weights(path: Path, model: Model, recipe: Recipe, step: int, **extra: Any) -> None:
     """A checkpoint without the optimiser's state."""
     saved = {"state_dict": model.state_dict(prefix="model."), "global_step": step, **extra}
     with writing.replacing(path) as file:
-        torch.save(saved | {"pyops": recipe.to_json()}, file)
+        torch.save(saved | entries_to_rebuild(model, recipe), file)
 
 
 @dataclass(frozen=True)
@@ -63,6 +72,8 @@ class Checkpoint:
     weights: dict[str, Tensor]
     #: Of a best checkpoint: its validation scores.
     scores: dict[str, float] | None
+    #: The files that its model is built from, by the option that they came from.
+    configuration: dict[str, Files]
 
     @classmethod
     def read(cls, path: Path | str) -> "Checkpoint":
@@ -76,7 +87,20 @@ class Checkpoint:
             raise ValueError(f"{path} is not a whole checkpoint from `pyops train`")
         weights = {k.removeprefix("model."): v for k, v in saved["state_dict"].items()}
         recipe = Recipe.from_json(saved["pyops"], path)
-        return cls(path, recipe, saved["global_step"], weights, saved.get("validation_scores"))
+        if not is_valid(configuration := saved.get("configuration", {})):
+            raise ValueError(f"{path} is damaged: its configuration is not a set of plain files")
+        scores = saved.get("validation_scores")
+        return cls(path, recipe, saved["global_step"], weights, scores, configuration)
+
+    def create_blank_model(self, recipe: Recipe) -> Model:
+        """The recipe's, from this checkpoint's files wherever their options are unchanged."""
+        unchanged = {
+            option: files
+            for option, files in self.configuration.items()
+            if option in recipe.options
+            and recipe.options[option] == self.recipe.options.get(option)
+        }
+        return recipe.create_blank_model(unchanged)
 
     def load_into(self, model: Model) -> None:
         try:
@@ -88,7 +112,7 @@ class Checkpoint:
     def restore(self, options: dict[str, Any]) -> Model:
         """Its model in eval mode, with `options` changed."""
         recipe = dataclasses.replace(self.recipe, options=self.recipe.options | options)
-        self.load_into(model := recipe.create_blank_model())
+        self.load_into(model := self.create_blank_model(recipe))
         return model.eval()
 
     def origin(self) -> "Origin":

@@ -18,7 +18,7 @@ from pyops.io import writing
 from pyops.models.common import crops, drawing, lettering
 from pyops.models.common.model import Example
 from pyops.models.common.resizing import nearest
-from pyops.models.common.task import TrainingData, rows_of
+from pyops.models.common.task import TrainingData, rows_of, training_samples
 
 _COLUMNS, _MAX_EXAMPLES = 4, 12
 # In pixels: a tile's side, and the height of the file name above it.
@@ -39,7 +39,7 @@ def _objects_on(photo: Tensor, example: Example, scale: Tensor, names: list[str]
     return drawing.objects_on(photo, records)
 
 
-def draw_example(data: Any, example: Example) -> tuple[Tensor, list[lettering.Entry]]:
+def draw_example(data: Any, example: dict[str, Any]) -> tuple[Tensor, list[lettering.Entry]]:
     """Whichever labels the example has, and the keypoints' legend if it has keypoints."""
     size, names = crops.scaled(example["photo"].shape[1:], _SIDE), data.output_names()
     photo = F.interpolate(example["photo"][None], size, mode="bilinear", antialias=True)[0]
@@ -62,6 +62,8 @@ def draw_example(data: Any, example: Example) -> tuple[Tensor, list[lettering.En
         photo = drawing.with_legend(photo, drawing.class_legend(classes, names))
     elif "depth" in example:
         photo = drawing.depth_on(photo, resized("depth"))
+    elif text := example.get("caption", example.get("name")):
+        photo = drawing.caption_on(photo, text)
     if "keypoints" not in example:
         return photo, []
     if "visible" in example:  # One person, in fractions of the crop.
@@ -74,6 +76,7 @@ def draw_example(data: Any, example: Example) -> tuple[Tensor, list[lettering.En
 
 def draw_sheet(data: TrainingData, samples: Sequence[Any]) -> Image.Image:
     """Examples from evenly spaced samples, each under its photo's name."""
+    samples = training_samples(data, samples)
     count = min(len(samples), _MAX_EXAMPLES)
     chosen = [samples[index * len(samples) // count] for index in range(count)]
     drawn = [draw_example(data, data.example(x, random.Random(n))) for n, x in enumerate(chosen)]

@@ -8,7 +8,7 @@ import os
 import random
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -22,15 +22,16 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from pyops.io import writing
+from pyops.io.labels import reading_once
 from pyops.models.common.model import Example, Fitted, Loss, Model, at_least
 from pyops.models.common.progress import Log
 from pyops.models.engine import runs
 from pyops.models.engine.examples import Batches, Examples
-from pyops.models.engine.monitor import LOG_EVERY, Monitor, require_finite
-from pyops.models.engine.recipe import Recipe
+from pyops.models.engine.monitor import LOG_EVERY, Monitor, Validator, require_finite
+from pyops.models.engine.recipe import Recipe, RunSamples
 
-# The fraction of the steps spent warming up, and the backbone's learning rate factor.
-_WARM_UP, _BACKBONE_RATE = 0.08, 0.3
+# The fraction of the steps spent warming up.
+_WARM_UP = 0.08
 # Lightning's warnings about things that are deliberate here.
 _ADVICE = (
     ".*does not have many workers|.*is not empty|.*resuming from a checkpoint that ended before"
@@ -72,11 +73,13 @@ class _AtomicIO(TorchCheckpointIO):
 
 
 class _Module(lightning.LightningModule):
-    def __init__(self, model: Model, recipe: Recipe, first_step: int, workers: int) -> None:
+    def __init__(
+        self, model: Model, recipe: Recipe, samples: Sequence[Any], first_step: int, workers: int
+    ) -> None:
         super().__init__()
         self.recipe, self.first_step, self.workers = recipe, first_step, workers
         self.model = model.to(memory_format=torch.channels_last)
-        self.examples: Any = Examples(recipe, self.model.prepare, shuffle=True)
+        self.examples: Any = Examples(recipe, samples, self.model.prepare, shuffle=True)
 
     def train_dataloader(self) -> DataLoader[Example]:
         batches = Batches(self.recipe, self.first_step, self.global_rank, self.trainer.world_size)
@@ -105,10 +108,11 @@ class _Module(lightning.LightningModule):
 
     def configure_optimizers(self) -> Any:
         rate, steps = self.recipe.learning_rate, self.recipe.steps
-        pretrained = dict.fromkeys(self.model.pretrained_parameters())
+        slower = self.model.rate_groups()
+        is_slower = {parameter for group in slower for parameter in group.parameters}
         groups: list[dict[str, Any]] = [
-            {"params": [p for p in self.parameters() if p not in pretrained], "lr": rate},
-            {"params": list(pretrained), "lr": rate * _BACKBONE_RATE},
+            {"params": [p for p in self.parameters() if p not in is_slower], "lr": rate},
+            *[{"params": group.parameters, "lr": rate * group.share} for group in slower],
         ]
         optimizer = torch.optim.AdamW(groups, fused=True)
 
@@ -120,7 +124,7 @@ class _Module(lightning.LightningModule):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         require_finite(self.model, self.global_step)
-        checkpoint["pyops"] = self.recipe.to_json()
+        checkpoint.update(runs.entries_to_rebuild(self.model, self.recipe))
 
 
 def _create_trainer(
@@ -172,27 +176,44 @@ def join_parent_run(log: Log) -> None:
         sys.exit()
 
 
-def run_to_end(run: Path, machine: Machine, log: Log) -> bool:
-    """Takes a run from its last checkpoint, or its start, to its end. False if it was there."""
+def _starting_model(run: Path, recipe: Recipe, last: runs.Checkpoint | None) -> Model:
+    """Lightning loads the weights of the `last` checkpoint itself."""
+    torch.manual_seed(recipe.seed)
+    if last:
+        return last.create_blank_model(recipe)
+    if not recipe.init:
+        return recipe.create_model()
+    initial = runs.Checkpoint.read(run / runs.INITIAL)
+    initial.load_into(model := initial.create_blank_model(recipe))
+    return model
+
+
+def run_to_end(run: Path, machine: Machine, log: Log, samples: RunSamples | None = None) -> bool:
+    """Takes a run from its last checkpoint, or its start, to its end. False if it was there.
+
+    It opens the run's labels, unless it is given their `samples`.
+    """
     recipe, last = runs.read_recipe(run), run / runs.LAST
     machine.check(recipe)
-    done = runs.Checkpoint.read(last).step if last.exists() else 0
+    checkpoint = runs.Checkpoint.read(last) if last.exists() else None
+    done = checkpoint.step if checkpoint else 0
     if done >= recipe.steps:
         return False
     for stale in run.glob(f".*{writing.PARTIAL}"):
         stale.unlink(missing_ok=True)
 
-    torch.manual_seed(recipe.seed)
-    model = recipe.create_blank_model() if done or recipe.init else recipe.create_model()
-    if recipe.init and not done:
-        runs.Checkpoint.read(run / runs.INITIAL).load_into(model)
+    model = _starting_model(run, recipe, checkpoint if done else None)
+    del checkpoint  # Frees its copy of the weights.
+    with reading_once():
+        training, validation = samples or recipe.open_samples()
     if isinstance(model, Fitted):
         with torch.no_grad():
-            model.eval().fit(Examples(recipe, None, shuffle=False), recipe.seed)
+            model.eval().fit(Examples(recipe, training, None, shuffle=False), recipe.seed)
         runs.save_weights(last, model, recipe, recipe.steps)
         return True
-    module = _Module(model, recipe, done, machine.workers)
-    monitor = Monitor(run, recipe, model, done, log)
+    module = _Module(model, recipe, training, done, machine.workers)
+    validator = None if validation is None else Validator(run, recipe, validation)
+    monitor = Monitor(recipe, model, validator, done, log)
     with _as_parent(run, machine), warnings.catch_warnings():
         warnings.filterwarnings("ignore", _ADVICE)
         trainer = _create_trainer(run, recipe, machine, monitor)

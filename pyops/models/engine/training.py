@@ -8,13 +8,14 @@ from typing import Any
 
 import torch
 
+from pyops.io.labels import reading_once
 from pyops.models import registry
 from pyops.models.common.dataset import SELECTIVE_SEARCH, DatasetOptions
 from pyops.models.common.model import STRIDE, at_least, one_of
 from pyops.models.common.progress import Log, print_now
 from pyops.models.engine import runs, trainer, transfer
 from pyops.models.engine.devices import select_device
-from pyops.models.engine.recipe import Recipe
+from pyops.models.engine.recipe import Recipe, RunSamples
 from pyops.models.engine.sheet import draw_sheet, save_sheet
 
 _MACHINE = {"devices", "nodes", "workers", "save_every"}
@@ -22,6 +23,8 @@ _SCHEDULE = {"steps", "batch_size", "learning_rate", "freeze_norm", "precision",
 _VALIDATION = {"val_images", "val_labels", "val_items", "val_proposals"}
 _GRADIENTS_ONLY = {"init", *_MACHINE, *_SCHEDULE, *_VALIDATION}
 _DEFAULT_VALIDATIONS = 10
+# The models' options that may be a path, or else a name to download.
+_PATH_OPTIONS = {"weights", "checkpoint", "text_encoder"}
 
 
 def _validation_set(training: DatasetOptions, options: dict[str, Any]) -> DatasetOptions | None:
@@ -64,12 +67,24 @@ def _check_options(name: str, options: dict[str, Any]) -> None:
     registry.require_options_apply(name, options.keys() - general)
     if "init" in options and options.get("model_options", {}).get("weights"):
         raise ValueError("--init gives the first weights, so leave out --set weights")
-    counts = options.keys() & {"steps", "batch_size", "validate_every", "crop"}
+    counts = options.keys() & {"steps", "validate_every", "crop"}
     at_least(1, **{key: options[key] for key in counts})
+    if "batch_size" in options:
+        at_least(spec.task.min_batch_size, batch_size=options["batch_size"])
     at_least(0, learning_rate=options.get("learning_rate", 0))
     one_of("precision", options.get("precision", "32-true"), "32-true", "bf16-mixed", "16-mixed")
     if options.get("crop", 0) % STRIDE:
         raise ValueError(f"--crop must be a multiple of {STRIDE}, got {options['crop']}")
+
+
+def _with_absolute_paths(model_options: dict[str, Any]) -> dict[str, Any]:
+    """As text, for the recipe's JSON. The run can then be resumed from any folder."""
+    absolute = dict(model_options)
+    for key, value in model_options.items():
+        is_local = key in _PATH_OPTIONS and isinstance(value, str) and os.path.exists(value)
+        if is_local or isinstance(value, Path):
+            absolute[key] = os.path.abspath(value)
+    return absolute
 
 
 def _plan(
@@ -82,7 +97,7 @@ def _plan(
     seed: int = Recipe.seed,
     **options: Any,
 ) -> Recipe:
-    spec, model_options = registry.lookup(name), model_options or {}
+    spec, model_options = registry.lookup(name), _with_absolute_paths(model_options or {})
     if "proposals" in spec.takes:
         options.setdefault("proposals", SELECTIVE_SEARCH)
     if "val_items" in options and not options.keys() & {"items", "val_images"}:
@@ -103,7 +118,8 @@ def _plan(
         raise ValueError(f"{key} comes from {origin}, and cannot be set")
     inherited = transfer.inherited_options(name, earlier.recipe) if earlier else {}
     model_options = registry.with_defaults(name, **inherited | surveyed | model_options)
-    fields = {key: options[key] for key in options.keys() & _SCHEDULE}
+    fields = spec.task.default_schedule(model_options) if spec.task.default_schedule else {}
+    fields |= {key: options[key] for key in options.keys() & _SCHEDULE}
     if validation:
         steps = fields.get("steps", Recipe.steps)
         fields.setdefault("validate_every", math.ceil(steps / _DEFAULT_VALIDATIONS))
@@ -113,7 +129,9 @@ def _plan(
     )
 
 
-def _prepare(recipe: Recipe, earlier: runs.Checkpoint | None, output: Path, log: Log) -> Path:
+def _prepare(
+    recipe: Recipe, earlier: runs.Checkpoint | None, output: Path, log: Log
+) -> tuple[Path, RunSamples]:
     """Whatever can be wrong with the options or the data is found before the folder appears."""
     torch.manual_seed(recipe.seed)
     if earlier:
@@ -121,15 +139,14 @@ def _prepare(recipe: Recipe, earlier: runs.Checkpoint | None, output: Path, log:
         log(text)
     else:
         model = recipe.create_model()
-    samples = recipe.task.samples(recipe.source)
+    samples, held_out = opened = recipe.open_samples()
     log(str(samples.summary))
     sheets = {"examples.jpg": draw_sheet(recipe.task, samples)}
-    if recipe.validation:
-        held_out = recipe.validation_data().samples(recipe.validation)
+    if held_out is not None:
         log(f"For validation:\n{held_out.summary}")
         if held_out.summary.classes and not any(row.count for row in held_out.summary.classes):
             raise ValueError(
-                f"{recipe.validation.labels} has nothing to score on the validation photos, so no "
+                f"{held_out.summary.labels} has nothing to score on the validation photos, so no "
                 "checkpoint could be the best"
             )
         sheets["val-examples.jpg"] = draw_sheet(recipe.validation_data(), held_out)
@@ -146,7 +163,7 @@ def _prepare(recipe: Recipe, earlier: runs.Checkpoint | None, output: Path, log:
     run = runs.create(output, recipe, fill)
     log(f"{run}: {recipe.task.describe()}")
     log(f"Check the labels in {' and '.join(str(run / name) for name in sheets)}")
-    return run
+    return run, opened
 
 
 def train(
@@ -185,6 +202,7 @@ def train(
     options = {key: value for key, value in options.items() if value is not None}
     machine_options = {key: options[key] for key in options.keys() & _MACHINE}
     machine = trainer.Machine(select_device(device), **machine_options)
+    samples = None
     if resume:
         given = {"model": model, "images": images, "labels": labels} | options
         if settled := [k for k, v in given.items() if v is not None and k not in _MACHINE]:
@@ -200,11 +218,12 @@ def train(
     else:
         _check_options(model, options)
         earlier = runs.Checkpoint.read(options["init"]) if "init" in options else None
-        recipe = _plan(model, images, labels, earlier, **options)
-        machine.check(recipe)
-        run = _prepare(recipe, earlier, Path(output), log)
+        with reading_once():
+            recipe = _plan(model, images, labels, earlier, **options)
+            machine.check(recipe)
+            run, samples = _prepare(recipe, earlier, Path(output), log)
     if not prepare_only:
-        has_trained = trainer.run_to_end(run, machine, log)
+        has_trained = trainer.run_to_end(run, machine, log, samples)
         if int(os.environ.get("RANK", 0)) == int(os.environ.get("LOCAL_RANK", 0)) == 0:
             log(f"Saved {run / runs.LAST}" if has_trained else f"{run} was finished already.")
             if (run / runs.BEST).exists():

@@ -11,7 +11,9 @@ from pyops.models.engine.runs import Checkpoint
 
 def inherited_options(name: str, earlier: Recipe) -> dict[str, Any]:
     """The earlier run's options: all for the same model, and the backbone for another."""
-    keys = registry.option_names(name) if name == earlier.model else ["backbone"]
+    if name != earlier.model:
+        return {"backbone": earlier.options["backbone"]} if earlier.options.get("backbone") else {}
+    keys = registry.option_names(name)
     return {key: earlier.options[key] for key in keys if key in earlier.options}
 
 
@@ -25,7 +27,7 @@ def _output_keys(recipe: Recipe, model: Model) -> set[str]:
 
 def transfer(earlier: Checkpoint, recipe: Recipe) -> tuple[Model, str]:
     """The recipe's model with each earlier weight that fits, and a sentence that says how many."""
-    model = recipe.create_blank_model()
+    model = earlier.create_blank_model(recipe)
     state = model.state_dict(keep_vars=True)
     shapes = {key: value.shape for key, value in earlier.weights.items()}
     taken = {key for key, value in state.items() if shapes.get(key) == value.shape}

@@ -1,9 +1,12 @@
-"""CLIP's labels for a photo or its boxes, and their accuracy."""
+"""CLIP's labels for a photo or its boxes, and its scores on boxes and on captions."""
 
 import collections
-from collections.abc import Sequence
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
+from torch import Tensor
 from torchvision.ops import box_convert
 
 import pyops
@@ -13,11 +16,17 @@ from pyops.models.common import crops, drawing
 from pyops.models.common.dataset import OBJECT_OPTIONS
 from pyops.models.common.progress import track
 from pyops.models.common.task import Prediction, Prompts, Report, Task, rows_of
-from pyops.models.detection.data import AllBoxesData, Scene
+from pyops.models.detection.data import Scene
 from pyops.models.prompted.clip import CLIP
+from pyops.models.prompted.clip_data import CaptionData, CaptionedPhoto, check_texts
+
+# The queries whose similarities are held at once.
+_QUERIES = 256
+# Each model's latest texts and their embeddings, because every photo of a call has the same.
+_latest_texts = weakref.WeakKeyDictionary[CLIP, tuple[Sequence[str], Tensor]]()
 
 
-def evaluate_labels(data: AllBoxesData, model: CLIP, scenes: Sequence[Scene]) -> Report:
+def _evaluate_boxes(model: CLIP, scenes: Sequence[Scene]) -> Report:
     names = {
         key: category.label for key, category in scenes[0].selection.dataset.categories.items()
     }
@@ -43,14 +52,61 @@ def evaluate_labels(data: AllBoxesData, model: CLIP, scenes: Sequence[Scene]) ->
     )
 
 
-def _check_texts(prompts: Prompts) -> None:
-    if not 2 <= len(prompts.texts) == len(set(prompts.texts)):
-        raise ValueError("give --text for each of at least two labels, which must differ")
+def _recalls(queries: Tensor, candidates: Tensor, matches: list[set[int]]) -> tuple[float, float]:
+    """The shares of the queries that have a match as their best candidate, and in their best 5."""
+    count = min(5, len(candidates))
+    best = torch.cat(
+        [(part @ candidates.T).topk(count).indices for part in queries.split(_QUERIES)]
+    )
+    pairs = list(zip(best.tolist(), matches, strict=True))
+    first = sum(found[0] in correct for found, correct in pairs)
+    among_five = sum(not correct.isdisjoint(found) for found, correct in pairs)
+    return first / len(pairs), among_five / len(pairs)
 
 
-def predict_labels(data: AllBoxesData, model: CLIP, photo: Photo, prompts: Prompts) -> Prediction:
-    image, boxes, texts = read_photo(photo), prompts.boxes, prompts.texts
-    scores = model.predict([image.to(model.device)], texts, None if boxes is None else [boxes])[0]
+def _evaluate_captions(model: CLIP, samples: Sequence[CaptionedPhoto]) -> Report:
+    photos_of = collections.defaultdict[str, set[int]](set)
+    for index, sample in enumerate(samples):
+        for caption in sample.captions:
+            photos_of[caption].add(index)
+    indices = {caption: index for index, caption in enumerate(photos_of)}
+    captions_of = [{indices[caption] for caption in sample.captions} for sample in samples]
+
+    def scores(photos: Tensor, captions: Tensor) -> dict[str, float]:
+        names = "accuracy", "caption_recall_5", "photo_recall_1", "photo_recall_5"
+        recalls = _recalls(photos, captions, captions_of)
+        recalls_of_photos = _recalls(captions, photos, list(photos_of.values()))
+        return dict(zip(names, recalls + recalls_of_photos, strict=True))
+
+    def counts(matches: Iterable[set[int]]) -> Tensor:
+        """As embeddings, these put the candidates with the most matches first for every query."""
+        return torch.tensor([[float(len(correct))] for correct in matches])
+
+    photos = [model.embed_photo(read_photo(x.photo).to(model.device)) for x in track(samples)]
+    return Report(
+        "each photo ranks all distinct captions, and each of those ranks the photos",
+        scores(torch.cat(photos), model.embed_captions(list(photos_of))),
+        "one fixed ranking",
+        scores(counts(captions_of), counts(photos_of.values())),
+    )
+
+
+def evaluate(data: CaptionData, model: CLIP, samples: Sequence[Any]) -> Report:
+    if isinstance(samples[0], CaptionedPhoto):
+        return _evaluate_captions(model, samples)
+    return _evaluate_boxes(model, samples)
+
+
+def _embedded(model: CLIP, texts: Sequence[str]) -> Tensor:
+    if model not in _latest_texts or _latest_texts[model][0] != texts:
+        _latest_texts[model] = texts, model.embed_texts(texts)
+    return _latest_texts[model][1]
+
+
+def predict_labels(data: CaptionData, model: CLIP, photo: Photo, prompts: Prompts) -> Prediction:
+    image, boxes, texts = read_photo(photo), prompts.boxes, prompts.texts or data.names
+    given_boxes = None if boxes is None else [boxes]
+    (scores,) = model.predict([image.to(model.device)], _embedded(model, texts), given_boxes)
     boxes = crops.whole_box(image) if boxes is None else boxes
     best = scores.argmax(dim=1).tolist()
     records = rows_of(
@@ -68,7 +124,19 @@ def predict_labels(data: AllBoxesData, model: CLIP, photo: Photo, prompts: Promp
     return Prediction(drawing.objects_on(image, records), records)
 
 
-_CLIP_OPTIONS = *OBJECT_OPTIONS, "text", "boxes", "box", "ids"
-ZERO_SHOT_LABELS = Task(
-    AllBoxesData, evaluate_labels, predict_labels, _CLIP_OPTIONS, check_prompts=_check_texts
+def _default_schedule(model_options: dict[str, Any]) -> dict[str, Any]:
+    """A batch supplies the negatives. A checkpoint loses what it knows at a higher rate."""
+    return {"batch_size": 64, "learning_rate": 1e-3 if model_options["backbone"] else 1e-5}
+
+
+LABELS = Task(
+    CaptionData,
+    evaluate,
+    predict_labels,
+    (*OBJECT_OPTIONS, "augment", "text", "boxes", "box", "ids"),
+    main_score="accuracy",
+    default_crop=224,
+    default_schedule=_default_schedule,
+    min_batch_size=2,
+    check_prompts=check_texts,
 )

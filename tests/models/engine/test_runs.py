@@ -9,8 +9,9 @@ import pytest
 import torch
 
 from pyops import models
+from pyops.io import labels
 from tests.helpers import ROOT, assert_same, run_python
-from tests.models.generated import QUICK, pyops, scores, squares, succeeding, trained
+from tests.models.generated import QUICK, outlines, pyops, scores, squares, succeeding, trained
 
 # Dies in the middle of writing its nth checkpoint.
 DYING = """
@@ -71,6 +72,16 @@ def test_two_gloo_ranks_equal_one_process(tmp_path):
     torch.testing.assert_close(weights(shared / "last.ckpt"), weights(alone), atol=2e-5, rtol=1e-4)
     assert len(list(tmp_path.glob("fcn-*"))) == 2
     assert (shared / "best.ckpt").exists()
+
+
+def test_a_file_of_labels_is_parsed_once_for_each_command(tmp_path, monkeypatch):
+    data, paths, read_json = outlines(tmp_path), [], labels.read_json
+    monkeypatch.setattr(labels, "read_json", lambda path: paths.append(path) or read_json(path))
+    trained(tmp_path, "fcn", data, "--val-items=7:", "--batch-size=2", steps=1)
+    assert paths == [data[3]]
+    run = trained(tmp_path, "fcn", data, "--val-items=7:", "--prepare-only", steps=1)
+    succeeding("train", "--resume", run, "--device=cpu")
+    assert paths == [data[3]] * 3
 
 
 def test_mixed_precision(tmp_path):

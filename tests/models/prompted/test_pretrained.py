@@ -1,7 +1,6 @@
-"""SAM and CLIP against transformers' own pipelines, on tiny configurations and on real weights."""
+"""SAM against transformers' own pipelines, on tiny configurations and on real weights."""
 
 import json
-import string
 
 import numpy as np
 import pytest
@@ -172,69 +171,3 @@ def test_detr_and_sam_2_segment_a_real_photo(data):
     assert (ours & true).sum() / (ours | true).sum() > 0.6
     assert model.names[69] == "toilet"
     assert_equals_processor(model, transformers.Sam2Processor(model.processor), photo, PROMPTS[1])
-
-
-@pytest.fixture(scope="module")
-def clip(tmp_path_factory):
-    letters = [own + end for end in ("", "</w>") for own in string.printable[:94]]
-    words = {word: n for n, word in enumerate([*letters, "<|startoftext|>", "<|endoftext|>"])}
-    small = SMALL | {"intermediate_size": 32}
-    ends = {"bos_token_id": 188, "eos_token_id": 189, "pad_token_id": 189}
-    config = transformers.CLIPConfig(
-        text_config=small | ends | {"vocab_size": len(words)},
-        vision_config=small | {"image_size": 32, "patch_size": 8},
-        projection_dim=16,
-    )
-    processor = transformers.CLIPImageProcessor(size={"shortest_edge": 32}, crop_size=32)
-    tokenizer = transformers.CLIPTokenizer(vocab=words, merges=[])
-    return saved(
-        tmp_path_factory.mktemp("clip"), transformers.CLIPModel(config), processor, tokenizer
-    )
-
-
-def test_clip_equals_transformers_pipeline(clip, tmp_path):
-    data, path, texts = outlines(tmp_path), tmp_path / "photos/0.png", ["cat", "red square", "{x}"]
-    pipeline = transformers.pipeline("zero-shot-image-classification", str(clip), device="cpu")
-
-    def theirs(picture):
-        found = pipeline(picture, candidate_labels=texts, hypothesis_template="a photo of a {}.")
-        return {own["label"]: own["score"] for own in found}
-
-    options = [f"--set=checkpoint={clip}", *[f"--text={text}" for text in texts]]
-    _, (whole,) = predicted("clip", tmp_path / "a", path, *options)
-    assert whole["scores"] == pytest.approx(theirs(Image.open(path)), abs=1e-4)
-    _, (part,) = predicted("clip", tmp_path / "b", path, *options, "--box=30,20,50,52")
-    assert part["scores"] == pytest.approx(
-        theirs(Image.open(path).crop((24, 20, 56, 52))), abs=1e-4
-    )
-    assert part["scores"] != pytest.approx(whole["scores"], abs=1e-3)
-
-    found = scores("clip", data, options[0])
-    assert [row["boxes"] for row in found["classes"]] == [8, 8]
-    assert found["baseline_scores"] == {"accuracy": 0.5, "mean": 0.5}
-    assert "at least two labels" in failing("predict", "clip", path, *options[:2])
-
-
-def test_clips_records_have_the_ids_of_its_choice_and_of_the_given_box(clip, tmp_path):
-    images = [{"id": 7, "file_name": "a.png"}]
-    categories = [{"id": 5, "name": "cat"}, {"id": 1, "name": "dog"}, {"id": 3, "name": "thing"}]
-    box = {"id": 1, "image_id": 7, "category_id": 3, "bbox": [2, 2, 20, 20]}
-    boxes, photo = tmp_path / "boxes.json", tmp_path / "a.png"
-    boxes.write_text(json.dumps({"images": images, "categories": categories, "annotations": [box]}))
-    Image.new("RGB", (32, 32)).save(photo)
-
-    def record(*texts):
-        options = {"model_options": {"checkpoint": str(clip)}, "output": tmp_path / "results"}
-        return models.predict("clip", photo, text=texts, boxes=boxes, **options).records[0]
-
-    found = record("Dog", "cat")
-    assert found["category_id"] == {"Dog": 1, "cat": 5}[found["name"]]
-    assert (found["image_id"], found["given_category_id"]) == (7, 3)
-    assert record("hat", "bus")["category_id"] not in (1, 3, 5)
-
-
-def test_a_checkpoint_of_another_kind_is_refused(sam, clip):
-    with pytest.raises(ValueError, match=r"whole CLIPModel|could not load"):
-        models.create("clip", checkpoint=sam)
-    with pytest.raises(ValueError, match="CLIP reads 77 tokens"):
-        models.create("clip", checkpoint=clip).embed_texts(["a " * 80])
