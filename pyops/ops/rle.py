@@ -57,7 +57,7 @@ def paste_masks_rle(
         convention: The library that trained the model: `"torchvision"` or `"detectron2"`.
 
     Returns:
-        A list of N dicts, each `{"size": [H, W], "counts": bytes}`.
+        A list of N dicts. In each, `"size"` is `[H, W]` and `"counts"` is bytes.
 
     Raises:
         TypeError: If `threshold` is None.
@@ -103,7 +103,8 @@ def resize_masks_rle(
         compressed: Whether the counts are bytes. If False, they are a list of the runs' lengths.
 
     Returns:
-        One flat list with a dict for each mask: `{"size": [H, W], "counts": ...}`.
+        One flat list with a dict for each mask, whose `"size"` is `[H, W]` and whose `"counts"`
+        are the runs.
 
     Raises:
         ValueError: As `resize_masks` does.
@@ -132,7 +133,7 @@ def encode_rle(masks: Tensor, *, compressed: bool = True) -> list[Rle]:
             in COCO's crowds and SAM's automatic masks.
 
     Returns:
-        A list of N dicts, each `{"size": [H, W], "counts": ...}`.
+        A list of N dicts. In each, `"size"` is `[H, W]` and `"counts"` has the runs.
     """
     masks = planes("encode_rle", "masks", masks)
     return _encode("encode_rle", lambda room: _dense_edges(masks, room), masks.shape, compressed)

@@ -32,6 +32,8 @@ def documented_arguments(value):
 
 def assert_documents(value, signature):
     """Its docstring lists all the arguments in order, or else links to an op that has them."""
+    first_line_of_result = own_docstring(value).partition("Returns:\n")[2].partition("\n")[0]
+    assert ":" not in first_line_of_result, "the site would show the text before it as a type"
     parameters = {name: one for name, one in signature.parameters.items() if name != "self"}
     if documented := documented_arguments(value):
         assert documented == list(parameters), value
