@@ -86,6 +86,7 @@ MODELS = {
     "selective_search": _proposer("detection.proposers:SelectiveSearch"),
     "edge_boxes": _proposer("detection.proposers:EdgeBoxes"),
     "bing": _proposer("detection.proposers:Bing"),
+    "objectness": _classical("detection.objectness:Objectness", "detection.recall:PROPOSALS"),
     "rcnn": _classical("classical.rcnn:RCNN", _BOXES, takes=_PROPOSALS),
     "sds": _classical("classical.sds:SDS", _MASKS, takes=_PROPOSALS),
 }

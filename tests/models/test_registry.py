@@ -71,6 +71,7 @@ def test_format_1_has_these_weights():
         "hog_svm": "4b96a639",
         "dpm": "6a8fe066",
         "linemod": "94e10167",
+        "objectness": "ce9b213f",
         "rcnn": "3f2623ec",
         "sds": "c5fb6fc3",
     }

@@ -1,4 +1,4 @@
-"""Boxes that may hold an object of any kind, from OpenCV."""
+"""Boxes that may hold an object of any kind: the base class, and OpenCV's methods."""
 
 import contextlib
 import ctypes
@@ -19,12 +19,12 @@ from torchvision.ops import box_convert
 from pyops.models.common.model import Detections, Detector, at_least, checked
 from pyops.models.common.opencv import bgr, contrib, reduced
 
-# A photo with a shorter side, after scaling, gets one proposal: the whole photo.
+# OpenCV is not given a photo with a shorter side. Its one proposal is the whole photo.
 _MIN_SIDE = 32
 
 
 class Proposer(Detector):
-    """Photos are scaled down to `size`. The `most` best boxes score 1, 1/2, 1/3 and so on."""
+    """Photos are scaled down to `size`, and the `most` best boxes of each are kept."""
 
     names = ("object",)
 
@@ -34,25 +34,39 @@ class Proposer(Detector):
         at_least(1, most=most)
         self.size, self.max_proposals = size, most
 
+    def propose(self, photo: Tensor) -> tuple[Tensor, Tensor]:
+        """Boxes as (x1, y1, x2, y2), best first, and their scores. The photo is scaled already."""
+        raise NotImplementedError
+
+    def _detect(self, photo: Tensor) -> Detections:
+        small = reduced(photo, self.size)
+        boxes, scores = self.propose(small)
+        return {
+            "boxes": resize_boxes(boxes, small.shape[1:], photo.shape[1:]),
+            "labels": torch.ones(len(boxes), dtype=torch.int64),
+            "scores": scores,
+        }
+
+    def predict(self, photos: Sequence[Tensor]) -> list[Detections]:
+        return list(map(self._detect, checked(photos)))
+
+
+class _FromOpenCV(Proposer):
+    """OpenCV gives only an order, so the boxes score 1, 1/2, 1/3 and so on."""
+
     def ranked(self, image: np.ndarray) -> np.ndarray:
         """(x, y, width, height), best first."""
         raise NotImplementedError
 
-    def _propose(self, photo: Tensor) -> Detections:
-        small = reduced(photo, self.size)
-        height, width = small.shape[1:]
-        found: Any = self.ranked(bgr(small)) if min(height, width) >= _MIN_SIDE else ()
+    def propose(self, photo: Tensor) -> tuple[Tensor, Tensor]:
+        height, width = photo.shape[1:]
+        found: Any = self.ranked(bgr(photo)) if min(height, width) >= _MIN_SIDE else ()
         found = found[: self.max_proposals] if len(found) else [(0, 0, width, height)]
         boxes = box_convert(torch.tensor(np.array(found)).float(), "xywh", "xyxy")
-        boxes = resize_boxes(boxes, (height, width), photo.shape[1:])
-        ranks = torch.arange(len(boxes)) + 1
-        return {"boxes": boxes, "labels": torch.ones_like(ranks), "scores": 1 / ranks}
-
-    def predict(self, photos: Sequence[Tensor]) -> list[Detections]:
-        return list(map(self._propose, checked(photos)))
+        return boxes, 1 / torch.arange(1, len(boxes) + 1)
 
 
-class SelectiveSearch(Proposer):
+class SelectiveSearch(_FromOpenCV):
     """Uijlings et al. (2013). With `quality` it tries more colour spaces and finer starts."""
 
     def __init__(self, size: int = 320, most: int = 1000, quality: bool = False) -> None:
@@ -70,7 +84,7 @@ class SelectiveSearch(Proposer):
         return search.process()
 
 
-class EdgeBoxes(Proposer):
+class EdgeBoxes(_FromOpenCV):
     """Zitnick and Dollár (2014). `model` is OpenCV's structured forest, model.yml.gz."""
 
     def __init__(self, model: Path | str, size: int = 500, most: int = 1000) -> None:
@@ -87,7 +101,7 @@ class EdgeBoxes(Proposer):
         return finder.getBoundingBoxes(self.forest.edgesNms(edges, angles), angles)[0]
 
 
-class Bing(Proposer):
+class Bing(_FromOpenCV):
     """Cheng et al. (2014). `model` is OpenCV's folder ObjectnessTrainedModel."""
 
     def __init__(self, model: Path | str, size: int = 500, most: int = 1000) -> None:
