@@ -53,7 +53,8 @@ def _print(facts: dict[str, Any]) -> None:
             for name, score in facts["scores"].items()
         ]
         console().print(_table(rows))
-        console().print(f"\n{facts['items']} items; {facts['method']}.")
+        items = "1 item" if facts["items"] == 1 else f"{facts['items']} items"
+        console().print(f"\n{items}; {facts['method']}.")
         return
     rows = [{"name": name, "score": score} for name, score in facts["scores"].items()]
     console().print(_table(rows))
@@ -78,6 +79,14 @@ def evaluate(
     ] = None,
     examples: Annotated[
         Path | None, typer.Option(help="Draw some photos with their labels in this new PNG file.")
+    ] = None,
+    follow: Annotated[
+        list[str] | None,
+        typer.Option(help="For sam_video: a label's value, name or #colour. May be repeated."),
+    ] = None,
+    prompt: Annotated[
+        Literal["box", "point", "mask"] | None,
+        typer.Option(help="For sam_video: what it gets of each first mask. By default, the box."),
     ] = None,
     device: _options.Device = None,
     gt: Annotated[

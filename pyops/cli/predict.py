@@ -12,7 +12,10 @@ from pyops.cli._console import print_line, user_errors
 def predict(
     context: typer.Context,
     model: Annotated[Path, _options.MODEL],
-    photos: Annotated[list[Path], typer.Argument(help="Photos, or folders of them.")],
+    photos: Annotated[
+        list[Path],
+        typer.Argument(help="Photos, or folders of them. For sam_video, a video or its frames."),
+    ],
     model_options: _options.Settings = None,
     min_score: Annotated[
         float,
@@ -28,16 +31,30 @@ def predict(
         Path | None, typer.Option(help="A COCO file with the boxes to pose, segment or label.")
     ] = None,
     box: Annotated[
-        list[str] | None, typer.Option(help="One such box, as X1,Y1,X2,Y2. May be repeated.")
+        list[str] | None,
+        typer.Option(help="One such box, or one to follow, as X1,Y1,X2,Y2. May be repeated."),
     ] = None,
     point: Annotated[
-        list[str] | None, typer.Option(help="For sam: X,Y on the object. May be repeated.")
+        list[str] | None,
+        typer.Option(
+            help="For sam: X,Y on the object. For sam_video, also X,Y,ID. May be repeated."
+        ),
     ] = None,
     negative_point: Annotated[
-        list[str] | None, typer.Option(help="For sam: X,Y beside the object. May be repeated.")
+        list[str] | None, typer.Option(help="The same, for a point beside the object.")
     ] = None,
     mask: Annotated[
-        Path | None, typer.Option(help="For sam: an earlier mask of the object, as a PNG file.")
+        Path | None,
+        typer.Option(
+            help="A PNG file. For sam, an earlier mask. For sam_video, a value for each object."
+        ),
+    ] = None,
+    prompt_frame: Annotated[
+        int | None,
+        typer.Option(help="For sam_video: the frame, counted from 0, that the prompts are on."),
+    ] = None,
+    frames: Annotated[
+        str | None, typer.Option(help="For sam_video: the frames to take, as START:STOP.")
     ] = None,
     text: Annotated[
         list[str] | None, typer.Option(help="For clip: one of the labels. Must be repeated.")
@@ -45,9 +62,9 @@ def predict(
     output: _options.Output = Path("results"),
     device: _options.Device = None,
 ) -> None:
-    """Run a model on photos: overlay pictures, maps and results.json.
+    """Run a model on photos or a video: overlays, maps and results.json.
 
-    A photo that cannot be read is named and passed over, and the exit status is then 1.
+    A photo or frame that cannot be read is named and passed over, and the exit status is then 1.
     """
     with user_errors():
         options = _options.given(context)

@@ -1,6 +1,9 @@
 """Maps that give each object of a photo a number or colour of its own. All are of one class."""
 
 import dataclasses
+from pathlib import Path
+
+from torch import Tensor
 
 from pyops.io import rle
 from pyops.io.census import VOID, Census, Encoding, census_of, is_in_a_row, refuse_soft_edges
@@ -10,6 +13,8 @@ from pyops.io.source import Source
 from pyops.io.summary import LeftOut
 
 _MAX_OBJECTS = 2**16
+# Of a map whose masks are all held at once. A photo that is given by mistake has far more values.
+_MAX_MASKS = 255
 
 
 def _is_void(census: Census) -> bool:
@@ -76,6 +81,25 @@ def read_instances(files: Dataset, source: Source) -> Dataset:
         notes.append("No map has more than one object. Objects that share a value count as one")
     categories: dict[Id, Category] = {1: Category(1, _class_name(source))}
     return Dataset(files.path, "instance maps", images, categories, notes, left_out)
+
+
+def read_object_masks(path: Path, *, use_exif: bool = True) -> list[Tensor]:
+    """A bool [H, W] mask for each object of one map, in the order of their values."""
+    found = Encoding(use_exif).read_map(path)
+    census = census_of(found, path, _MAX_OBJECTS)
+    try:
+        _refuse_soft_masks([census])
+    except ValueError:  # Its message offers options that only a dataset has.
+        raise ValueError(
+            f"{path} seems to have soft edges. Save it without smoothing, with one value for each "
+            "object"
+        ) from None
+    others = {_background(census), VOID} if _is_void(census) else {_background(census)}
+    if not (values := sorted(census.pixels.keys() - others)):
+        raise ValueError(f"{path} has no object, only the background")
+    if len(values) > _MAX_MASKS:
+        raise ValueError(f"{path} has {len(values)} objects, and may have {_MAX_MASKS}")
+    return [found.values == value for value in values]
 
 
 def _refuse_soft_masks(censuses: list[Census]) -> None:

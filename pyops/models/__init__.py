@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from pyops.models.common.model import Model
+from pyops.models.common.object_prompt import ObjectPrompt
 from pyops.models.registry import available, create, ready, require_extra
 
 if TYPE_CHECKING:
@@ -12,7 +13,17 @@ if TYPE_CHECKING:
     from pyops.models.engine.runs import load
     from pyops.models.engine.training import train
 
-__all__ = ["Model", "available", "create", "evaluate", "load", "predict", "ready", "train"]
+__all__ = [
+    "Model",
+    "ObjectPrompt",
+    "available",
+    "create",
+    "evaluate",
+    "load",
+    "predict",
+    "ready",
+    "train",
+]
 
 _ENGINE = {"train": "training", "evaluate": "evaluation", "predict": "prediction", "load": "runs"}
 

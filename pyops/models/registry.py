@@ -74,6 +74,7 @@ MODELS = {
     "centernet": ModelSpec("detection.centernet:CenterNet", _BOXES),
     "panoptic": ModelSpec("panoptic.model:PanopticFPN", "panoptic.task:PANOPTIC"),
     "sam": _pretrained("prompted.sam:SAM", "prompted.task:PROMPTED_MASKS"),
+    "sam_video": _pretrained("prompted.sam_video:SAMVideo", "prompted.video_task:TRACKING"),
     "clip": ModelSpec(
         "prompted.clip:CLIP", "prompted.clip_task:LABELS", is_ready="with_checkpoint"
     ),

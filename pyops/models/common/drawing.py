@@ -95,10 +95,10 @@ def depth_on(photo: Tensor, depth: Tensor) -> Tensor:
     return with_legend(tinted, list(zip(names, map(_ink, colours(ticks)), strict=True)))
 
 
-def objects_on(photo: Tensor, records: Sequence[Record]) -> Tensor:
+def objects_on(photo: Tensor, records: Sequence[Record], colours: Tensor | None = None) -> Tensor:
     """The boxes and masks of COCO records, each in a new colour, with its name and score."""
     photo, size = photo.clone(), (photo.shape[1], photo.shape[2])
-    coloured = zip(records, palette(len(records)), strict=True)
+    coloured = zip(records, palette(len(records)) if colours is None else colours, strict=True)
     largest_first = sorted(coloured, key=lambda pair: -math.prod(pair[0]["bbox"][2:]))
     for record, colour in largest_first:
         if "segmentation" in record:

@@ -5,7 +5,7 @@ names. A run's recipe saves its fields as JSON. It implements the protocols that
 """
 
 import random
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol, Self, runtime_checkable
@@ -17,9 +17,12 @@ from pyops.io.images import Photo
 from pyops.io.summary import Samples
 from pyops.models.common.dataset import DatasetOptions
 from pyops.models.common.model import Example
+from pyops.models.common.object_prompt import ObjectPrompt
 
 #: One entry of a JSON list, such as a COCO result or a row of a table.
 Record = dict[str, Any]
+#: From a model, frames and the first frame's prompts by id: the records of each frame's objects.
+Follow = Callable[[Any, Iterable[Tensor], Mapping[int, ObjectPrompt]], Iterator[list[Record]]]
 
 
 class Data(Protocol):
@@ -119,7 +122,8 @@ class Task:
 
     data: type[Any]
     evaluate: Callable[[Any, Any, Sequence[Any]], Report]
-    predict: Callable[[Any, Any, Photo, Prompts], Prediction]
+    #: None if the model takes a video, and not single photos.
+    predict: Callable[[Any, Any, Photo, Prompts], Prediction] | None
     #: The task-specific options of the commands that apply to it.
     options: tuple[str, ...]
     #: The score by which validation picks the best checkpoint.
@@ -135,6 +139,8 @@ class Task:
     check_prompts: Callable[[Prompts], None] | None = None
     #: From all records and the results' folder: more JSON files to save there, by name.
     export: Callable[[Any, list[Record], Path], dict[str, Any]] | None = None
+    #: For a video, in place of `predict`.
+    follow: Follow | None = None
 
 
 def without_augmentation(data: Any) -> Any:

@@ -1,6 +1,7 @@
 """Scoring a model on a labelled dataset, or a file of results against its ground truth."""
 
 import dataclasses
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -32,16 +33,21 @@ def _score_model(
     align: str | None = None,
     confusion_matrix: Path | str | None = None,
     examples: Path | str | None = None,
+    follow: Sequence[int | str] | None = None,
+    prompt: str | None = None,
     **dataset_options: Any,
 ) -> dict[str, Any]:
     matrix_path = charts.new_chart_path(confusion_matrix) if confusion_matrix else None
     sheet_path = charts.new_picture_path(examples) if examples else None
-    given = dataset_options | {"align": align, "confusion_matrix": confusion_matrix}
+    tracking = {"follow": follow, "prompt": prompt}
+    given = dataset_options | tracking | {"align": align, "confusion_matrix": confusion_matrix}
     name, network, task, data, origin = open_model(model, model_options, device, given)
     if sheet_path and not data.crop:
         raise ValueError(f"--examples is for a training run, and {model} is not one")
     if align:
         network.alignment = align  # type: ignore[assignment]
+    if chosen := {key: value for key, value in tracking.items() if value is not None}:
+        data = dataclasses.replace(data, **chosen)
     samples = data.samples(DatasetOptions(str(images), str(labels), **dataset_options))
     log(str(samples.summary))
     if sheet_path:

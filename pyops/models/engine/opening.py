@@ -21,6 +21,17 @@ class Opened(NamedTuple):
     origin: runs.Origin | None
 
 
+def _is_name(model: Path | str) -> bool:
+    """A run or a checkpoint comes before a model of the same name."""
+    path = Path(model)
+    is_saved = path.is_file() or any((path / file).exists() for file in (runs.LAST, runs.BEST))
+    return str(model) in registry.MODELS and not is_saved
+
+
+def takes_video(model: Path | str) -> bool:
+    return _is_name(model) and registry.lookup(str(model)).task.follow is not None
+
+
 def open_model(
     model: Path | str,
     model_options: dict[str, Any] | None,
@@ -31,9 +42,8 @@ def open_model(
     """A run, a checkpoint or a ready model's name. `options` are the task-specific ones given."""
     path, name, selected = Path(model), str(model), select_device(device)
     options = {key: value for key, value in options.items() if value is not None}
-    is_saved = path.is_file() or any((path / file).exists() for file in (runs.LAST, runs.BEST))
     origin = None
-    if name in registry.MODELS and not is_saved:
+    if _is_name(model):
         registry.require_options_apply(name, options)
         task = registry.lookup(name).task
         if prompts and task.check_prompts:

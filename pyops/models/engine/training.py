@@ -58,7 +58,7 @@ def _other_items(val_items: str) -> str:
 def _check_options(name: str, options: dict[str, Any]) -> None:
     spec = registry.lookup(name)
     if spec.training == "none":
-        raise ValueError(f"{name} needs no training. Run `pyops predict {name} PHOTO`")
+        raise ValueError(f"{name} needs no training. Use it by name, in `pyops predict {name}`")
     if spec.training == "fit":
         registry.refuse_options(name, options.keys() & {"augment", *_GRADIENTS_ONLY})
     if "proposals" not in spec.takes:
