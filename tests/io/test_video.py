@@ -148,13 +148,15 @@ def test_what_is_no_video_is_refused(tmp_path):
     for name in "cut.mp4", "empty.mp4", "notes.txt", "a.jpg":
         with pytest.raises(ValueError, match=f"{name} could not be read as a video"):
             open_video([tmp_path / name])
-    with av.open(save_video(tmp_path / "b.mp4", FRAMES[:1], sound=1)) as both:
-        with av.open(tmp_path / "sound.mp4", "w") as container:
-            stream = container.add_stream_from_template(both.streams.audio[0])
-            for packet in both.demux(audio=0):
-                if packet.size:
-                    packet.stream = stream
-                    container.mux(packet)
+    with (
+        av.open(save_video(tmp_path / "b.mp4", FRAMES[:1], sound=1)) as both,
+        av.open(tmp_path / "sound.mp4", "w") as container,
+    ):
+        stream = container.add_stream_from_template(both.streams.audio[0])
+        for packet in both.demux(audio=0):
+            if packet.size:
+                packet.stream = stream
+                container.mux(packet)
     with pytest.raises(ValueError, match="has no video stream"):
         open_video([tmp_path / "sound.mp4"])
     with pytest.raises(ValueError, match="give one video"):

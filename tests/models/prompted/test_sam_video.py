@@ -39,23 +39,23 @@ def checkpoint(tmp_path_factory):
         backbone_config=backbone,
         backbone_channel_list=[64, 32, 16, 8],
         backbone_feature_sizes=[[16, 16], [8, 8], [4, 4]],
-        fpn_hidden_size=32,
+        fpn_hidden_size=64,
     )
     config = transformers.Sam2VideoConfig(
         vision_config=vision,
-        prompt_encoder_config={"hidden_size": 32, "image_size": 64},
-        mask_decoder_config={"hidden_size": 32, "mlp_dim": 32, "num_attention_heads": 2}
+        prompt_encoder_config={"hidden_size": 64, "image_size": 64},
+        mask_decoder_config={"hidden_size": 64, "mlp_dim": 32, "num_attention_heads": 2}
         | {"num_hidden_layers": 1, "iou_head_hidden_dim": 16},
         image_size=64,
         num_maskmem=3,
         max_object_pointers_in_encoder=5,
-        memory_attention_hidden_size=32,
+        memory_attention_hidden_size=64,
         memory_attention_num_layers=1,
         memory_attention_feed_forward_hidden_size=32,
         memory_attention_rope_feat_sizes=[4, 4],
-        memory_encoder_hidden_size=32,
-        mask_downsampler_embed_dim=32,
-        memory_fuser_embed_dim=32,
+        memory_encoder_hidden_size=64,
+        mask_downsampler_embed_dim=64,
+        memory_fuser_embed_dim=64,
         memory_fuser_intermediate_dim=32,
         memory_fuser_num_layers=1,
     )
