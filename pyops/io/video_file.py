@@ -37,7 +37,7 @@ def _opened(path: Path) -> Iterator[tuple[InputContainer, av.VideoStream]]:
     try:
         # Without "file:", a name with a colon in it would be taken for an address.
         container = av.open(
-            f"file:{os.path.abspath(path)}", container_options=options, metadata_errors="replace"
+            f"file:{os.path.abspath(path)}", container_options=options
         )
     except OSError as error:
         raise ValueError(f"{path} could not be read: {error.strerror}") from None
@@ -160,12 +160,14 @@ class VideoFile:
 
     def _decode_from(self, first: int) -> Iterator[av.VideoFrame]:
         place = bisect.bisect_right(self._keyframes, first)
-        # Some containers seek to just after the keyframe. The one before it then serves.
-        for keyframe in filter(None, reversed(self._keyframes[max(place - 2, 0) : place])):
+        nearest = self._keyframes[max(place - 2, 0) : place]
+        # MPEG-TS seeks to just after a keyframe. A seek to the one before it then serves.
+        for target in filter(None, reversed(nearest)):
+            keyframe = nearest[-1]
             timestamp = self._timestamps[keyframe]
             with _opened(self.path) as (container, stream):
                 try:
-                    container.seek(timestamp, stream=stream)
+                    container.seek(self._timestamps[target], stream=stream)
                 except av.FFmpegError:
                     break
                 decoded = _Decoder(container, stream)

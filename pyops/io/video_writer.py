@@ -32,10 +32,9 @@ def write_video(
         av.open(f"file:{file.name}", "w", format="mp4") as container,
     ):
         stream = container.add_stream("h264", Fraction(rate).limit_denominator(1001), _QUALITY)
-        stream.height, stream.width = height + height % 2, width + width % 2
-        stream.pix_fmt, time_base = "yuv420p", Fraction(1, _TICKS_PER_SECOND)
-        codec = stream.codec_context
-        codec.time_base = time_base
+        codec, time_base = stream.codec_context, Fraction(1, _TICKS_PER_SECOND)
+        codec.height, codec.width = height + height % 2, width + width % 2
+        codec.pix_fmt, codec.time_base = "yuv420p", time_base
         codec.colorspace, codec.color_range = Colorspace.ITU709, ColorRange.MPEG
         # With frames that are out of order, MP4 gets the duration of uneven times wrong.
         codec.max_b_frames = 0

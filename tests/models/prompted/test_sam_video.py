@@ -39,23 +39,23 @@ def checkpoint(tmp_path_factory):
         backbone_config=backbone,
         backbone_channel_list=[64, 32, 16, 8],
         backbone_feature_sizes=[[16, 16], [8, 8], [4, 4]],
-        fpn_hidden_size=64,
+        fpn_hidden_size=128,
     )
     config = transformers.Sam2VideoConfig(
         vision_config=vision,
-        prompt_encoder_config={"hidden_size": 64, "image_size": 64},
-        mask_decoder_config={"hidden_size": 64, "mlp_dim": 32, "num_attention_heads": 2}
+        prompt_encoder_config={"hidden_size": 128, "image_size": 64},
+        mask_decoder_config={"hidden_size": 128, "mlp_dim": 32, "num_attention_heads": 2}
         | {"num_hidden_layers": 1, "iou_head_hidden_dim": 16},
         image_size=64,
         num_maskmem=3,
         max_object_pointers_in_encoder=5,
-        memory_attention_hidden_size=64,
+        memory_attention_hidden_size=128,
         memory_attention_num_layers=1,
         memory_attention_feed_forward_hidden_size=32,
         memory_attention_rope_feat_sizes=[4, 4],
-        memory_encoder_hidden_size=64,
-        mask_downsampler_embed_dim=64,
-        memory_fuser_embed_dim=64,
+        memory_encoder_hidden_size=128,
+        mask_downsampler_embed_dim=128,
+        memory_fuser_embed_dim=128,
         memory_fuser_intermediate_dim=32,
         memory_fuser_num_layers=1,
     )
@@ -246,8 +246,8 @@ def test_a_phones_video_with_an_object_that_is_hidden_for_a_while(by_colour, tmp
     times, overlay = decode(results.folder / "overlay.mp4")
     assert times == pytest.approx([0, 0.02, 0.3, 0.34])
     for picture in overlay:  # The second object's orange, also while the first is hidden.
-        assert picture[70, 215] == pytest.approx([140, 185, 8], abs=12)
-    assert overlay[2, 3, 3] == pytest.approx([64] * 3, abs=6)
+        assert picture[70, 215].tolist() == pytest.approx([140, 185, 8], abs=12)
+    assert overlay[2, 3, 3].tolist() == pytest.approx([64] * 3, abs=6)
     again = models.predict("sam_video", path, point=(40, 40), frames=":1", output=tmp_path, log=len)
     assert (results.folder.name, again.folder.name) == ("sam_video-1", "sam_video-2")
 
