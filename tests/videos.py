@@ -28,7 +28,10 @@ def save_video(
     with av.open(f"file:{path}", "w", options=muxer) as container:
         stream = container.add_stream(codec, 25, options)
         stream.codec_context.height, stream.codec_context.width, _ = frames[0].shape
-        stream.codec_context.pix_fmt, time_base = pix_fmt, Fraction(1, 25 if times is None else 1000)
+        stream.codec_context.pix_fmt, time_base = (
+            pix_fmt,
+            Fraction(1, 25 if times is None else 1000),
+        )
         stream.codec_context.time_base, stream.codec_context.thread_count = time_base, 1
         if aspect:
             stream.codec_context.sample_aspect_ratio = aspect

@@ -36,9 +36,7 @@ def _opened(path: Path) -> Iterator[tuple[InputContainer, av.VideoStream]]:
     options = {"protocol_whitelist": "file", "format_whitelist": _FORMATS}
     try:
         # Without "file:", a name with a colon in it would be taken for an address.
-        container = av.open(
-            f"file:{os.path.abspath(path)}", container_options=options
-        )
+        container = av.open(f"file:{os.path.abspath(path)}", container_options=options)
     except OSError as error:
         raise ValueError(f"{path} could not be read: {error.strerror}") from None
     except av.FFmpegError:

@@ -13,6 +13,7 @@ import pyops
 from pyops.io.images import Size
 from pyops.models.common.model import Model, checked
 from pyops.models.common.object_prompt import ObjectPrompt
+from pyops.models.prompted.attention import BLOCKED_ATTENTION
 from pyops.models.prompted.hub import from_pretrained, model_from, preprocess
 from pyops.ops._arguments import describe
 from pyops.ops.rle import Rle
@@ -53,7 +54,10 @@ class SAMVideo(Model):
             raise ValueError(
                 f"checkpoint must be of SAM 2's video model, and {checkpoint} is of {family}"
             )
-        self.net = model_from(transformers.Sam2VideoModel, checkpoint)
+        attention = BLOCKED_ATTENTION if bfloat16 else "sdpa"
+        self.net = model_from(
+            transformers.Sam2VideoModel, checkpoint, attn_implementation=attention
+        )
         self.processor = from_pretrained(transformers.AutoImageProcessor, checkpoint)
         self.bfloat16 = bfloat16
 

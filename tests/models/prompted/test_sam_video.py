@@ -13,6 +13,7 @@ import pyops
 from pyops import models
 from pyops.io import rle
 from pyops.models import ObjectPrompt
+from pyops.models.prompted.attention import blocked_attention
 from tests.cli.test_commands import pyops as command
 from tests.models.generated import failing, predicted, scores
 from tests.models.prompted.test_pretrained import saved, transformers
@@ -162,6 +163,13 @@ def test_bfloat16_is_close_and_leaves_the_callers_code_alone(model, checkpoint):
         assert not torch.is_inference_mode_enabled()
         assert (pair[0].masks() == pair[1].masks()).float().mean() > 0.9
     assert not pair[0].logits.equal(pair[1].logits)
+
+
+def test_blocked_attention_equals_torchs():
+    query, key, value = [torch.randn(2, 3, length, 16) for length in (300, 1024, 1024)]
+    expected = torch.nn.functional.scaled_dot_product_attention(query, key, value, scale=0.4)
+    found, _ = blocked_attention(None, query, key, value, None, scaling=0.4)
+    torch.testing.assert_close(found.float(), expected.transpose(1, 2), atol=0.05, rtol=0.02)
 
 
 def save_frames(folder, frames=FRAMES):
