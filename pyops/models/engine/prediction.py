@@ -97,11 +97,12 @@ def predict(
     log: Log = print_now,
     **options: Any,
 ) -> Results:
-    """Runs a model on photos and saves what it finds, as `pyops predict` does.
+    """Runs a model on photos or a video and saves what it finds, as `pyops predict` does.
 
     Args:
         model: A run's folder, a checkpoint file, or the name of a model that needs no training.
-        photos: A photo or a folder of photos, or a list of those.
+        photos: A photo or a folder of photos, or a list of those. For `sam_video`, a video file,
+            a folder of frames, or a list of frames.
         output: The folder in which a new folder for the results is made.
         model_options: The model's own options, in place of `--set`.
         device: `"cpu"`, `"cuda"` or a GPU such as `"cuda:1"`. The default is a GPU if there is one.
@@ -112,8 +113,9 @@ def predict(
         A named tuple.
 
         - `folder`: the new folder, which has the overlays and `results.json`.
-        - `records`: the content of `results.json`.
-        - `errors`: a message for each photo that was passed over, by its path.
+        - `records`: the content of `results.json`. For a video it is a sequence that reads each
+          frame's record from that file when it is asked for.
+        - `errors`: a message for each photo that was passed over, or damaged video, by its path.
 
     Raises:
         ValueError: If the model cannot be opened, or an option or prompt is wrong.

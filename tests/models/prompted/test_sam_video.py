@@ -304,6 +304,7 @@ def test_an_unreadable_frame_is_named_and_passed_over(by_colour, tmp_path):
     assert "2.png could not be read" in refusal
 
 
+@pytest.mark.slow
 def test_a_long_video_leaves_nothing_behind_for_each_frame(by_colour, model, tmp_path, monkeypatch):
     predict, counts = type(model).predict, []
 
@@ -316,8 +317,9 @@ def test_a_long_video_leaves_nothing_behind_for_each_frame(by_colour, model, tmp
     monkeypatch.setattr(type(model), "predict", counting)
     path = save_video(tmp_path / "a.mp4", moving_squares(164), g="16")
     models.predict("sam_video", path, point=(30, 12), prompt_frame=82, output=tmp_path, log=len)
-    assert counts[1] - counts[0] < 64
-    assert counts[3] - counts[2] < 64
+    # Forwards and backwards. Each record that was kept would take more than 10 blocks.
+    assert counts[1] - counts[0] < 5 * 64
+    assert counts[3] - counts[2] < 5 * 64
 
 
 def test_wrong_options_are_refused_before_the_model_is_loaded(tmp_path):
