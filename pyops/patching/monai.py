@@ -22,7 +22,8 @@ def _fits(dice: Any, input: Tensor, target: Tensor) -> bool:
     if classes == 1 and (dice.softmax or dice.to_onehot_y or not dice.include_background):
         return False
     scored = classes if dice.include_background else classes - 1
-    if dice.class_weight is not None and dice.class_weight.shape not in ((), (scored,)):
+    weights = dice.class_weight
+    if weights is not None and (weights.shape not in ((), (scored,)) or weights.min() < 0):
         return False
     return target.shape == (len(input), 1 if dice.to_onehot_y else classes, *input.shape[2:])
 

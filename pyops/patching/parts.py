@@ -1,6 +1,7 @@
 """Finding the modules and processors in whatever `patch` is given."""
 
-from collections.abc import Iterator, Mapping
+import functools
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -19,15 +20,39 @@ class Part(NamedTuple):
     holders: tuple[Any, ...]
 
 
-def _is_runner(value: Any) -> bool:
-    kind = type(value)
-    if not libraries_of(kind):
+@functools.lru_cache  # A holder's lists can be as long as a dataset.
+def _is_runner_class(kind: type) -> bool:
+    if issubclass(kind, nn.Module) or not libraries_of(kind):
         return False
     return any(word in base.__name__ for base in kind.__mro__ for word in _RUNNERS)
 
 
+def _is_runner(value: Any) -> bool:
+    kind: Any = type(value)
+    return _is_runner_class(kind)
+
+
 def _is_part(value: Any) -> bool:
     return isinstance(value, nn.Module) or _is_runner(value)
+
+
+def _search(
+    attributes: dict[str, Any], is_wanted: Callable[[Any], bool]
+) -> Iterator[tuple[str, Any]]:
+    """The wanted values among `attributes` and in their lists, tuples and dicts, with paths."""
+    seen = set[int]()
+
+    def search(prefix: str, container: Any) -> Iterator[tuple[str, Any]]:
+        seen.add(id(container))
+        # A subclass's own `items` might load what it lists.
+        entries = dict.items(container) if isinstance(container, dict) else enumerate(container)
+        for key, value in entries:
+            if is_wanted(value):
+                yield f"{prefix}{key}", value
+            elif isinstance(value, list | tuple | dict) and id(value) not in seen:
+                yield from search(f"{prefix}{key}.", value)
+
+    return search("", attributes)
 
 
 def _held(holder: Any) -> list[tuple[Any, Any]]:
@@ -35,8 +60,7 @@ def _held(holder: Any) -> list[tuple[Any, Any]]:
     attributes = dict(getattr(holder, "__dict__", {}))
     if isinstance(holder, nn.Module):
         # A module that it has not registered is not part of it, but a parent or a teacher.
-        runners = [(name, value) for name, value in attributes.items() if _is_runner(value)]
-        return [*holder.named_children(), *runners]
+        return [*holder.named_children(), *_search(attributes, _is_runner)]
     # Each entry of a list or dict is searched as if it had been given alone.
     if isinstance(holder, Mapping):
         return list(holder.items())
@@ -44,7 +68,7 @@ def _held(holder: Any) -> list[tuple[Any, Any]]:
         return list(enumerate(holder))
     for name in _MODEL_PROPERTIES:
         attributes.setdefault(name, getattr(holder, name, None))
-    return [(name, value) for name, value in attributes.items() if _is_part(value)]
+    return list(_search(attributes, _is_part))
 
 
 def _walk(part: Part, seen: set[int]) -> Iterator[Part]:

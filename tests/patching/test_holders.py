@@ -51,10 +51,23 @@ def test_lightnings_trainer_and_a_module_that_keeps_a_processor():
     assert places(pyops.patch(trainer)) == ["lightning_module.net", "lightning_module.processor"]
 
 
+@pytest.mark.parametrize("make_holder", [nn.Module, SimpleNamespace])
+def test_processors_in_a_holders_lists_and_dicts(make_holder):
+    first, second, third = [transformers.SegformerImageProcessor() for _ in range(3)]
+    holder = make_holder()
+    holder.stages = [first, "resize", {"val": (second,)}]
+    holder.stages.append(holder.stages)
+    holder.by_size = {512: third, 1024: first}
+    expected = ["stages.0", "stages.2.val.0", "by_size.512"]
+    assert places(pyops.patch(holder)) == expected
+    assert places(pyops.unpatch(holder)) == expected
+
+
 @pytest.mark.parametrize(
     "wrap",
     [
         lambda model: SimpleNamespace(detector=model),
+        lambda model: SimpleNamespace(ensemble=[model]),
         lambda model: [model, model],
         lambda model: {"student": model, "steps": 3},
         lambda model: [nn.Identity(), {"teachers": [model]}],
@@ -74,6 +87,7 @@ def test_wrappers_and_containers(wrap):
 def test_a_model_that_a_module_only_refers_to_is_not_patched():
     student = nn.Linear(1, 1)
     vars(student)["teacher"] = rcnn()
+    student.teachers = [rcnn()]
     assert not pyops.patch(student).entries
 
 

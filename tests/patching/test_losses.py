@@ -92,6 +92,15 @@ def test_monai(channels, activation, name, options):
     assert_swapped_and_equal(made("monai", name, **activation, **options), channels, target)
 
 
+@pytest.mark.parametrize("name", ["DiceLoss", "DiceCELoss"])
+def test_monai_still_refuses_negative_weights(name):
+    weight = torch.tensor([1.0, -2, 3])
+    loss = made("monai", name, softmax=True, to_onehot_y=True, weight=weight)
+    assert pyops.patch(loss).changed
+    with pytest.raises(ValueError, match="should be no less than 0"):
+        loss(torch.randn(2, 3, *SIZE), torch.randint(3, (2, 1, *SIZE)))
+
+
 def test_monais_own_tensors_take_one_sweep_for_both_losses():
     stock = made("monai", "DiceCELoss", softmax=True, to_onehot_y=True)
     from monai.data import MetaTensor

@@ -88,6 +88,16 @@ def test_bool_masks():
     assert_same(bools, {**floats, "masks": floats["masks"] > 0.5})
 
 
+@pytest.mark.parametrize("threshold", [-0.5, 0, 1, 2, float("nan")])
+@pytest.mark.parametrize("step", ["rpn", "roi_heads"])
+def test_unusual_nms_thresholds(step, threshold):
+    model = rcnn().double()
+    getattr(model, step).nms_thresh = threshold
+    images = [image.double() for image in detectors.generated()[0]]
+    stock, patched = stock_and_patched(model)
+    torch.testing.assert_close(patched(images), stock(images))
+
+
 def test_no_detections_and_no_objects():
     images, targets = detectors.generated()
     targets = [{name: tensor[:0] for name, tensor in targets[0].items()}]

@@ -19,6 +19,10 @@ from pyops.patching.inputs import are_floating, kernels_take
 def _batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float) -> Any:
     if not are_floating(boxes, scores):
         return NotImplemented
+    # Torchvision separates classes by moving their boxes apart, so under a negative threshold they
+    # still suppress each other. It also takes NaN, which the kernel refuses.
+    if not iou_threshold >= 0:
+        return NotImplemented
     return batched_nms(boxes, scores, idxs, iou_threshold)
 
 
