@@ -1,6 +1,7 @@
 """Comparisons and tensor layouts that many tests share."""
 
 import datetime
+import re
 import subprocess
 import sys
 import warnings
@@ -151,3 +152,8 @@ def export_to_onnx(model, arguments, axes, folder, dynamo=False):
         return [torch.from_numpy(array) for array in session.run(None, feed)]
 
     return {(node.domain, node.op_type) for node in onnx.load(path).graph.node}, run
+
+
+def code_blocks(page, language):
+    """The fenced code of a Markdown file that is marked with `language`."""
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.S)

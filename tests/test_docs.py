@@ -4,10 +4,10 @@ import re
 
 import pytest
 
-from tests.helpers import ROOT
+from tests.helpers import ROOT, code_blocks
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-EXAMPLES = {page.name: re.findall(r"```python\n(.*?)```", page.read_text(), re.S) for page in PAGES}
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
+EXAMPLES = {str(page.relative_to(ROOT)): code_blocks(page, "python") for page in PAGES}
 
 
 @pytest.mark.parametrize("page", [name for name, blocks in EXAMPLES.items() if blocks])
