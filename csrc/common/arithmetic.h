@@ -10,7 +10,7 @@ namespace pyops {
 template <class A>
   requires std::is_floating_point_v<A>
 PYOPS_INLINE A multiply_add(A a, A b, A c) {
-#if defined(__CUDA_ARCH__) || defined(__FP_FAST_FMA) || defined(__FMA__)
+#if defined(__CUDA_ARCH__) || defined(__FP_FAST_FMA) || defined(__FMA__) || defined(__aarch64__)
   return std::fma(a, b, c);
 #else
   return a * b + c;

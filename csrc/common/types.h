@@ -19,6 +19,11 @@
 #pragma GCC diagnostic pop
 #endif
 
+// ARM's own half-precision type, which converts in one instruction. Only host compilers need it.
+#if defined(__aarch64__) && !defined(__CUDACC__)
+#define PYOPS_ARM_HALF
+#endif
+
 #ifdef __CUDACC__
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
@@ -57,6 +62,8 @@ struct Half {
     bits = __half_as_ushort(__float2half_rn(value));
 #elif defined(__F16C__)
     bits = _cvtss_sh(value, _MM_FROUND_TO_NEAREST_INT);
+#elif defined(PYOPS_ARM_HALF)
+    bits = bit_cast<uint16_t>(__fp16(value));
 #else
     const float magnitude = std::fabs(value);
     const uint32_t word = bit_cast<uint32_t>(magnitude);
@@ -78,6 +85,8 @@ struct Half {
     return __half2float(__ushort_as_half(bits));
 #elif defined(__F16C__)
     return _cvtsh_ss(bits);
+#elif defined(PYOPS_ARM_HALF)
+    return bit_cast<__fp16>(bits);
 #else
     const uint32_t shifted = uint32_t(bits & 0x7fff) << 13;
     const uint32_t word = (bits & 0x7c00) == 0x7c00

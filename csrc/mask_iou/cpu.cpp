@@ -27,7 +27,7 @@ struct Masks {
       for (int strip = 0; strip < bits.strips() && !is_tiny(); ++strip) {
         const uint64_t* words = bits[n].strip(strip);
         const Range rows = set_rows(words, bits.height);
-        for (int y = rows.begin; y < rows.end; ++y) summary.area += std::popcount(words[y]);
+        add_set_bits(summary.area, rows, [&](int y, auto read) { return read(words + y); });
         summary.rows = summary.rows.hull(rows);
         if (!rows.empty()) summary.strips = summary.strips.hull({strip, strip + 1});
       }
@@ -70,8 +70,9 @@ void compute(const Problem& problem, Context& context) {
       int intersection = 0;
       for (int64_t strip_start = strips.begin * height; strip_start < strips.end * height;
            strip_start += height) {
-        for (int y = rows.begin; y < rows.end; ++y)
-          intersection += std::popcount(words_a[strip_start + y] & words_b[strip_start + y]);
+        add_set_bits(intersection, rows, [&](int y, auto read) {
+          return read(&words_a[strip_start + y]) & read(&words_b[strip_start + y]);
+        });
       }
       results[j] = ratio(intersection, summary_a.area, summary_b.area);
     }

@@ -2,8 +2,6 @@
 // the best bids so far stay in the cache.
 #include "resize_masks/merge.h"
 
-#include <bit>
-
 #include "resize_masks/cpu_resizer.h"
 
 namespace pyops::resize_masks {
@@ -42,7 +40,7 @@ class Auction {
       for (int x = left; x < right; x += L, ++best) {
         const V logits = logits_at(x);
         const unsigned lanes_in_tile = (1u << std::min(L, right - x)) - 1;
-        row_area += std::popcount(cpu::lane_bits(logits > threshold) & lanes_in_tile);
+        row_area += cpu::count_lanes(cpu::lane_bits(logits > threshold) & lanes_in_tile);
         const Claims claims = logits > threshold ? inside : outside;
         best->offer(score * activate(kActivation, logits, threshold), claims);
         low = best->value < low ? best->value : low;

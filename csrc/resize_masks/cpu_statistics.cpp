@@ -22,13 +22,13 @@ Totals measure_tile(const Resizer<A>& resizer, Range columns, Thresholds<A> thre
     const auto add = [&](int x, V logits) {
       const unsigned loose = cpu::lane_bits(logits > thresholds.loose);
       if (!loose) return;
-      row.loose_area += std::popcount(loose);
+      row.loose_area += cpu::count_lanes(loose);
       const unsigned set = cpu::lane_bits(logits > thresholds.plain);
       if (!set) return;
       if (row.area == 0) row.left = x + std::countr_zero(set);
       row.right = x + int(std::bit_width(set)) - 1;
-      row.area += std::popcount(set);
-      row.strict_area += std::popcount(cpu::lane_bits(logits > thresholds.strict));
+      row.area += cpu::count_lanes(set);
+      row.strict_area += cpu::count_lanes(cpu::lane_bits(logits > thresholds.strict));
       row_scores += logits > thresholds.plain ? sigmoid(logits) : V{};
     };
     int x = columns.begin;

@@ -3,6 +3,10 @@
 
 #include <utility>
 
+#ifdef __aarch64__
+#include <arm_neon.h>
+#endif
+
 #include "common/arithmetic.h"
 
 // Inlines everything that a function calls. Without it, vectors that pass through a lambda are
@@ -52,6 +56,9 @@ PYOPS_INLINE V multiply_add(V a, V b, V c) {
   if constexpr (sizeof(V) == 32 && kSingle) return _mm256_fmadd_ps(a, b, c);
   if constexpr (sizeof(V) == 32 && !kSingle) return _mm256_fmadd_pd(a, b, c);
   if constexpr (sizeof(V) == 16) return _mm_fmadd_ps(a, b, c);
+#elif defined(__aarch64__)
+  if constexpr (sizeof(a[0]) == 4) return vfmaq_f32(c, a, b);
+  if constexpr (sizeof(a[0]) == 8) return vfmaq_f64(c, a, b);
 #else
   for (int i = 0; i < int(sizeof(V) / sizeof(a[0])); ++i) {
     c[i] = pyops::multiply_add(a[i], b[i], c[i]);
@@ -85,6 +92,12 @@ PYOPS_INLINE Vec<int32_t> load_widened(const T* source) {
   if constexpr (sizeof(T) == 1) return Vec<int32_t>(_mm256_cvtepu8_epi32(_mm_loadu_si64(source)));
   if constexpr (sizeof(T) == 2)
     return Vec<int32_t>(_mm256_cvtepu16_epi32(load_bits<__m128i>(source)));
+#elif defined(__aarch64__)
+  if constexpr (sizeof(T) == 1) {
+    const uint8x8_t bytes = vcreate_u8(load_bits<uint32_t>(source));
+    return Vec<int32_t>(vmovl_u16(vget_low_u16(vmovl_u8(bytes))));
+  }
+  if constexpr (sizeof(T) == 2) return Vec<int32_t>(vmovl_u16(load_bits<uint16x4_t>(source)));
 #else
   using Narrow = std::conditional_t<sizeof(T) == 1, uint8_t, uint16_t>;
   return __builtin_convertvector(load_bits<Vec<Narrow, kLanes<float>>>(source), Vec<int32_t>);
@@ -105,6 +118,8 @@ PYOPS_INLINE Vec<Acc<T>> load(const T* source) {
     return _mm512_cvtph_ps(load_bits<__m256i>(source));
 #elif defined(__AVX2__)
     return _mm256_cvtph_ps(load_bits<__m128i>(source));
+#elif defined(__aarch64__)
+    return vcvt_f32_f16(load_bits<float16x4_t>(source));
 #else
     return Vec<float>{source[0], source[1], source[2], source[3]};
 #endif
@@ -125,6 +140,8 @@ PYOPS_INLINE void store(T* target, Vec<Acc<T>> value) {
     store_bits(target, _mm512_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
 #elif defined(__AVX2__)
     store_bits(target, _mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(__aarch64__)
+    store_bits(target, vcvt_f16_f32(value));
 #else
     for (int i = 0; i < kLanes<float>; ++i) target[i] = Half(value[i]);
 #endif
@@ -141,6 +158,14 @@ PYOPS_INLINE Vec<Acc<T>> load_up_to(const T* source, int64_t count, Acc<T> fill 
   const __m512i values = __m512i(load(reinterpret_cast<const T*>(&bytes)));
   const __mmask16 words = (1u << count * (sizeof(A) / 4)) - 1;
   return Vec<A>(_mm512_mask_blend_epi32(words, __m512i(broadcast(fill)), values));
+#elif defined(__aarch64__)
+  // Unrolled, this loads straight into the lanes. A loop would become a call of memcpy.
+  Vec<A> values = broadcast(fill);
+  PYOPS_UNROLL
+  for (int i = 0; i < kLanes<A> - 1; ++i) {
+    if (i < count) values[i] = A(source[i]);
+  }
+  return values;
 #else
 #ifdef __AVX2__
   if constexpr (std::is_floating_point_v<T>) {
@@ -166,6 +191,11 @@ PYOPS_INLINE void store_up_to(T* target, int64_t count, Vec<Acc<T>> values) {
     _mm256_mask_storeu_epi16(target, (1u << count) - 1, halves);
   } else {
     _mm512_mask_storeu_epi32(target, (1u << count * (sizeof(T) / 4)) - 1, __m512i(values));
+  }
+#elif defined(__aarch64__)
+  PYOPS_UNROLL
+  for (int i = 0; i < kLanes<Acc<T>> - 1; ++i) {
+    if (i < count) target[i] = T(values[i]);
   }
 #else
   T rounded[kLanes<Acc<T>>];
@@ -218,7 +248,7 @@ PYOPS_INLINE V shuffle(V a, V b) {
 // shuffle in place of a gather. Two whole vectors of the table must be readable.
 template <class A>
 PYOPS_INLINE Vec<A> look_up(const A* table, Integers<A> indices, [[maybe_unused]] int count) {
-#if defined(__AVX2__) && !defined(__clang__)
+#if (defined(__AVX2__) || defined(__aarch64__)) && !defined(__clang__)
   if (count <= kLanes<A>) return __builtin_shuffle(load(table), indices);
   if (count <= 2 * kLanes<A>)
     return __builtin_shuffle(load(table), load(table + kLanes<A>), indices);

@@ -1,6 +1,7 @@
 // Math functions for CPU vectors, and reductions across their lanes.
 #pragma once
 
+#include <bit>
 #include <numbers>
 
 #include "common/cpu/simd.h"
@@ -102,6 +103,8 @@ PYOPS_INLINE bool any(Mask mask) {
   return _mm512_test_epi32_mask(__m512i(mask), __m512i(mask));
 #elif defined(__AVX2__)
   return _mm256_movemask_epi8(__m256i(mask));
+#elif defined(__aarch64__)
+  return Vec<uint64_t>(vpmaxq_u32(uint32x4_t(mask), uint32x4_t(mask)))[0];
 #else
   const auto halves = Vec<uint64_t>(mask);
   return halves[0] | halves[1];
@@ -142,10 +145,23 @@ PYOPS_INLINE unsigned lane_bits(Mask mask) {
   return kSingle ? _mm512_movepi32_mask(__m512i(mask)) : _mm512_movepi64_mask(__m512i(mask));
 #elif defined(__AVX2__)
   return kSingle ? _mm256_movemask_ps(__m256(mask)) : _mm256_movemask_pd(__m256d(mask));
+#elif defined(__aarch64__)
+  return kSingle ? vaddvq_u32(uint32x4_t(mask) & uint32x4_t{1, 2, 4, 8})
+                 : vaddvq_u64(uint64x2_t(mask) & uint64x2_t{1, 2});
 #else
   unsigned bits = 0;
   for (size_t i = 0; i < sizeof(Mask) / sizeof(mask[0]); ++i) bits |= mask[i] & 1 << i;
   return bits;
+#endif
+}
+
+// How many lanes are set in a result of `lane_bits`.
+PYOPS_INLINE int count_lanes(unsigned bits) {
+#ifdef __aarch64__
+  // ARM counts bits only in vector registers. Digit i of this number is the count for i.
+  return 0x4332'3221'3221'2110 >> 4 * bits & 15;
+#else
+  return std::popcount(bits);
 #endif
 }
 
@@ -155,6 +171,9 @@ PYOPS_INLINE void store_bools(bool* target, Mask mask) {
   constexpr int kCount = sizeof(Mask) / sizeof(mask[0]);
 #ifdef __AVX512F__
   const __m128i bytes = _mm_maskz_set1_epi8(lane_bits(mask), 1);
+#elif defined(__aarch64__)
+  constexpr uint8x8_t kFirstBytes = kCount == 4 ? uint8x8_t{0, 4, 8, 12} : uint8x8_t{0, 8};
+  const uint8x8_t bytes = vqtbl1_u8(uint8x16_t(mask), kFirstBytes) & 1;
 #else
   // The product puts bit i in byte i, and the sum carries it to that byte's top.
   const uint64_t spread = lane_bits(mask) * 0x0101010101010101u & 0x8040201008040201;
@@ -163,6 +182,16 @@ PYOPS_INLINE void store_bools(bool* target, Mask mask) {
   memcpy(target, &bytes, kCount);
 }
 
+#ifdef __aarch64__
+// A bit for each lane of four comparisons of bytes. Each lane keeps one bit, and three rounds of
+// pairwise sums join eight lanes into a byte.
+PYOPS_INLINE uint64_t byte_bits(uint8x16_t a, uint8x16_t b, uint8x16_t c, uint8x16_t d) {
+  const uint8x16_t bit{1, 2, 4, 8, 16, 32, 64, 128, 1, 2, 4, 8, 16, 32, 64, 128};
+  const uint8x16_t fours = vpaddq_u8(vpaddq_u8(a & bit, b & bit), vpaddq_u8(c & bit, d & bit));
+  return uint64x2_t(vpaddq_u8(fours, fours))[0];
+}
+#endif
+
 // A bit for each lane of a comparison of bytes.
 template <class Mask>
 PYOPS_INLINE uint64_t byte_bits(Mask mask) {
@@ -170,6 +199,9 @@ PYOPS_INLINE uint64_t byte_bits(Mask mask) {
   return _mm512_movepi8_mask(__m512i(mask));
 #elif defined(__AVX2__)
   return uint32_t(_mm256_movemask_epi8(__m256i(mask)));
+#elif defined(__aarch64__)
+  const auto bytes = uint8x16_t(mask);
+  return uint16_t(byte_bits(bytes, bytes, bytes, bytes));
 #else
   // The product gathers one bit of each byte in the top byte.
   const auto halves = (Vec<uint64_t>(mask) & 0x8040201008040201) * 0x0101010101010101 >> 56;
