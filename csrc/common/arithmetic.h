@@ -50,6 +50,12 @@ struct Math {
 
   // For x >= 1. For 0 and NaN the result is not finite.
   static PYOPS_INLINE V log(V x) { return std::log(x); }
+
+#ifdef __aarch64__
+  // Each is one instruction on ARM, where comparing and selecting take two. NaN loses to a number.
+  static PYOPS_INLINE V fmax(V a, V b) { return std::fmax(a, b); }
+  static PYOPS_INLINE V fmin(V a, V b) { return std::fmin(a, b); }
+#endif
 };
 
 // A position between cells `cell` and `cell + 1`.

@@ -42,8 +42,12 @@ class UprightRule {
 
   template <class V>
   PYOPS_INLINE auto may_suppress(const Box<V>& better, const Box<V>& worse) const {
+#if defined(__aarch64__) && !defined(__CUDA_ARCH__)
+    using rotated_iou::larger, rotated_iou::smaller;  // One instruction each.
+#else
     const auto larger = [](V a, V b) { return a > b ? a : b; };
     const auto smaller = [](V a, V b) { return a < b ? a : b; };
+#endif
     const V both = larger(smaller(better.x2, worse.x2) - larger(better.x1, worse.x1), V{}) *
                    larger(smaller(better.y2, worse.y2) - larger(better.y1, worse.y1), V{});
 #ifdef __CUDA_ARCH__

@@ -21,6 +21,8 @@ template <class V>
 PYOPS_INLINE V larger(V a, V b) {
 #ifdef __CUDA_ARCH__
   return fmax(a, b);  // One instruction, where comparing and selecting take two.
+#elif defined(__aarch64__)
+  return Math<V>::fmax(a, b);
 #else
   return a > b ? a : b;
 #endif
@@ -30,6 +32,8 @@ template <class V>
 PYOPS_INLINE V smaller(V a, V b) {
 #ifdef __CUDA_ARCH__
   return fmin(a, b);
+#elif defined(__aarch64__)
+  return Math<V>::fmin(a, b);
 #else
   return a < b ? a : b;
 #endif

@@ -44,6 +44,18 @@ struct Math<V> {
     return x >= 1 ? result : splat<V>(kNaN<A>);
   }
 
+#ifdef __aarch64__
+  static PYOPS_INLINE V fmax(V a, V b) {
+    if constexpr (kSingle) return vmaxnmq_f32(a, b);
+    if constexpr (!kSingle) return vmaxnmq_f64(a, b);
+  }
+
+  static PYOPS_INLINE V fmin(V a, V b) {
+    if constexpr (kSingle) return vminnmq_f32(a, b);
+    if constexpr (!kSingle) return vminnmq_f64(a, b);
+  }
+#endif
+
  private:
   using A = Scalar;
   static constexpr bool kSingle = sizeof(A) == 4;
