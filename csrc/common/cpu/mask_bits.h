@@ -42,8 +42,8 @@ PYOPS_INLINE uint64_t pack_word(const uint8_t* bytes, int64_t step, int64_t coun
   return word;
 }
 
-// Adds to `count` the set bits of word_at(y, read) for each y of `rows`. read(pointer) gives the word
-// there, or a vector of words from there on.
+// Adds to `count` the set bits of word_at(y, read) for each y of `rows`. read(pointer) gives the
+// word there, or a vector of words from there on.
 template <class WordAt>
 PYOPS_INLINE void add_set_bits(int& count, Range rows, WordAt word_at) {
   int y = rows.begin;

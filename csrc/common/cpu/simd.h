@@ -93,11 +93,9 @@ PYOPS_INLINE Vec<int32_t> load_widened(const T* source) {
   if constexpr (sizeof(T) == 2)
     return Vec<int32_t>(_mm256_cvtepu16_epi32(load_bits<__m128i>(source)));
 #elif defined(__aarch64__)
-  if constexpr (sizeof(T) == 1) {
-    const uint8x8_t bytes = vcreate_u8(load_bits<uint32_t>(source));
-    return Vec<int32_t>(vmovl_u16(vget_low_u16(vmovl_u8(bytes))));
-  }
-  if constexpr (sizeof(T) == 2) return Vec<int32_t>(vmovl_u16(load_bits<uint16x4_t>(source)));
+  static_assert(sizeof(T) == 1, "`load` widens and shifts 16-bit values in one instruction");
+  const uint8x8_t bytes = vcreate_u8(load_bits<uint32_t>(source));
+  return Vec<int32_t>(vmovl_u16(vget_low_u16(vmovl_u8(bytes))));
 #else
   using Narrow = std::conditional_t<sizeof(T) == 1, uint8_t, uint16_t>;
   return __builtin_convertvector(load_bits<Vec<Narrow, kLanes<float>>>(source), Vec<int32_t>);
@@ -112,7 +110,11 @@ PYOPS_INLINE Vec<Acc<T>> load(const T* source) {
   } else if constexpr (std::is_same_v<T, uint8_t>) {
     return __builtin_convertvector(load_widened(source), Vec<float>);
   } else if constexpr (std::is_same_v<T, BFloat16>) {
+#ifdef __aarch64__
+    return Vec<float>(vshll_n_u16(load_bits<uint16x4_t>(source), 16));
+#else
     return Vec<float>(Vec<uint32_t>(load_widened(source)) << 16);
+#endif
   } else {
 #if defined(__AVX512F__)
     return _mm512_cvtph_ps(load_bits<__m256i>(source));
@@ -248,10 +250,19 @@ PYOPS_INLINE V shuffle(V a, V b) {
 // shuffle in place of a gather. Two whole vectors of the table must be readable.
 template <class A>
 PYOPS_INLINE Vec<A> look_up(const A* table, Integers<A> indices, [[maybe_unused]] int count) {
-#if (defined(__AVX2__) || defined(__aarch64__)) && !defined(__clang__)
+#if defined(__AVX2__) && !defined(__clang__)
   if (count <= kLanes<A>) return __builtin_shuffle(load(table), indices);
   if (count <= 2 * kLanes<A>)
     return __builtin_shuffle(load(table), load(table + kLanes<A>), indices);
+#elif defined(__aarch64__)
+  // NEON looks up bytes, so each index becomes the offsets of its value's bytes.
+  const uint8x16_t byte_numbers{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  const uint8x16_t in_lane = byte_numbers % uint8_t(sizeof(A));
+  const uint8x16_t first_offsets = uint8x16_t(indices) * uint8_t(sizeof(A));
+  const uint8x16_t offsets = vqtbl1q_u8(first_offsets, byte_numbers - in_lane) + in_lane;
+  const auto bytes = reinterpret_cast<const uint8_t*>(table);
+  if (count <= kLanes<A>) return Vec<A>(vqtbl1q_u8(vld1q_u8(bytes), offsets));
+  if (count <= 2 * kLanes<A>) return Vec<A>(vqtbl2q_u8(vld1q_u8_x2(bytes), offsets));
 #endif
   return [&]<int... I>(std::integer_sequence<int, I...>) {
     return Vec<A>{table[indices[I]]...};
