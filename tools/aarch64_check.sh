@@ -38,6 +38,8 @@ install_wheels() {
     --target "$root/usr/lib/python3/dist-packages" --python-version "$version" \
     --platform=manylinux{2014,_2_{18..28}}_aarch64 \
     torch torchvision torchmetrics rich typer msgspec pybind11 pytest hypothesis pycocotools shapely
+  # Compiling bytecode under qemu takes minutes. The host's serves if its Python has that version.
+  "$host_python" -m compileall -qq -x '/(tests?|triton)/' "$root"/usr/lib/python3* || true
 }
 
 if [[ ! -e $folder/ready ]]; then
@@ -49,7 +51,7 @@ fi
 cmake -S "$source" -B "$folder/build" -G Ninja -DPYOPS_CUDA=OFF \
   -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
   -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DCMAKE_CXX_FLAGS="-idirafter $root/usr/include" \
-  -DPython_EXECUTABLE="$root/usr/bin/python"
+  -DPython_EXECUTABLE="$root/usr/bin/python" -DPython_INCLUDE_DIR="$(echo "$root"/usr/include/python3*)"
 cmake --build "$folder/build"
 
 # The tests run on a copy, so the checkout keeps its own libraries.

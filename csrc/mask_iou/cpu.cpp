@@ -27,7 +27,7 @@ struct Masks {
       for (int strip = 0; strip < bits.strips() && !is_tiny(); ++strip) {
         const uint64_t* words = bits[n].strip(strip);
         const Range rows = set_rows(words, bits.height);
-        add_set_bits(summary.area, rows, [&](int y, auto read) { return read(words + y); });
+        for (int y = rows.begin; y < rows.end; ++y) summary.area += std::popcount(words[y]);
         summary.rows = summary.rows.hull(rows);
         if (!rows.empty()) summary.strips = summary.strips.hull({strip, strip + 1});
       }
@@ -53,6 +53,24 @@ struct Masks {
   }
 };
 
+#ifdef __aarch64__
+// The bits that are set in both `a` and `b`, over `rows`. ARM counts bits only in vector registers,
+// so the counts stay there until the end.
+PYOPS_INLINE int count_common_bits(const uint64_t* a, const uint64_t* b, Range rows) {
+  const auto counts_at = [=](int y) {
+    return vcntq_u8(uint8x16_t(vld1q_u64(a + y) & vld1q_u64(b + y)));
+  };
+  uint32x4_t sums{};
+  int y = rows.begin;
+  for (; y + 4 <= rows.end; y += 4) {
+    sums = vpadalq_u16(sums, vpaddlq_u8(counts_at(y) + counts_at(y + 2)));
+  }
+  int count = vaddvq_u32(sums);
+  for (; y < rows.end; ++y) count += std::popcount(a[y] & b[y]);
+  return count;
+}
+#endif
+
 }  // namespace
 
 void compute(const Problem& problem, Context& context) {
@@ -70,9 +88,12 @@ void compute(const Problem& problem, Context& context) {
       int intersection = 0;
       for (int64_t strip_start = strips.begin * height; strip_start < strips.end * height;
            strip_start += height) {
-        add_set_bits(intersection, rows, [&](int y, auto read) {
-          return read(&words_a[strip_start + y]) & read(&words_b[strip_start + y]);
-        });
+#ifdef __aarch64__
+        intersection += count_common_bits(words_a + strip_start, words_b + strip_start, rows);
+#else
+        for (int y = rows.begin; y < rows.end; ++y)
+          intersection += std::popcount(words_a[strip_start + y] & words_b[strip_start + y]);
+#endif
       }
       results[j] = ratio(intersection, summary_a.area, summary_b.area);
     }

@@ -38,8 +38,8 @@ class Tracer {
       const Range rows = occupied[strip] = set_rows(words, bits.height);
       if (rows.empty()) continue;
       count += std::popcount(words[rows.begin]) + std::popcount(words[rows.end - 1]);
-      add_set_bits(count, {rows.begin + 1, rows.end},
-                   [&](int y, auto read) { return read(&words[y]) ^ read(&words[y - 1]); });
+      for (int y = rows.begin + 1; y < rows.end; ++y)
+        count += std::popcount(words[y] ^ words[y - 1]);
     }
     int* edges = reserve(n, count);
     if (!edges) return;

@@ -42,25 +42,6 @@ PYOPS_INLINE uint64_t pack_word(const uint8_t* bytes, int64_t step, int64_t coun
   return word;
 }
 
-// Adds to `count` the set bits of word_at(y, read) for each y of `rows`. read(pointer) gives the
-// word there, or a vector of words from there on.
-template <class WordAt>
-PYOPS_INLINE void add_set_bits(int& count, Range rows, WordAt word_at) {
-  int y = rows.begin;
-#ifdef __aarch64__
-  // ARM counts bits only in vector registers, so the counts stay there until the end.
-  const auto read_vector = [](const uint64_t* words) { return vld1q_u64(words); };
-  const auto counts_at = [&](int row) { return vcntq_u8(uint8x16_t(word_at(row, read_vector))); };
-  uint32x4_t sums{};
-  for (; y + 4 <= rows.end; y += 4) {
-    sums = vpadalq_u16(sums, vpaddlq_u8(counts_at(y) + counts_at(y + 2)));
-  }
-  count += vaddvq_u32(sums);
-#endif
-  const auto read_word = [](const uint64_t* word) { return *word; };
-  for (; y < rows.end; ++y) count += std::popcount(word_at(y, read_word));
-}
-
 // Masks as strips of kWordBits columns, with a word for each row: [mask][strip][row].
 struct MaskBits {
   int height, width;
