@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
 # Cross-compiles the CPU kernels for aarch64, and runs pytest on them under qemu.
 #
-# Usage: tools/aarch64_check.sh FOLDER [pytest's arguments]
+# Usage: tools/test_aarch64.sh FOLDER [pytest's arguments]
 #
-# It needs Debian or Ubuntu with g++-aarch64-linux-gnu and qemu-user, and installs nothing on the
+# It needs Debian 12 with g++-aarch64-linux-gnu and qemu-user, and installs nothing on the
 # system. FOLDER gets an aarch64 Python with torch, about 6 GB, which later runs reuse. $PYTHON is
 # the host's interpreter, with pip, CMake and Ninja.
 set -euo pipefail
@@ -34,7 +34,7 @@ WRAPPER
 install_wheels() {
   local version
   version=$("$root/usr/bin/python" -c "import platform; print(platform.python_version())")
-  "$host_python" -m pip install --quiet --no-compile --only-binary=:all: \
+  "$host_python" -m pip install --quiet --no-compile --no-warn-conflicts --only-binary=:all: \
     --target "$root/usr/lib/python3/dist-packages" --python-version "$version" \
     --platform=manylinux{2014,_2_{18..28}}_aarch64 \
     torch torchvision torchmetrics rich typer msgspec pybind11 pytest hypothesis pycocotools shapely
@@ -51,7 +51,8 @@ fi
 cmake -S "$source" -B "$folder/build" -G Ninja -DPYOPS_CUDA=OFF \
   -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
   -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DCMAKE_CXX_FLAGS="-idirafter $root/usr/include" \
-  -DPython_EXECUTABLE="$root/usr/bin/python" -DPython_INCLUDE_DIR="$(echo "$root"/usr/include/python3*)"
+  -DPython_EXECUTABLE="$root/usr/bin/python" \
+  -DPython_INCLUDE_DIR="$(echo "$root"/usr/include/python3*)"
 cmake --build "$folder/build"
 
 # The tests run on a copy, so the checkout keeps its own libraries.
@@ -60,5 +61,4 @@ mkdir "$folder/copy"
 tar -C "$source" -c --exclude='*.so' pyops tests pyproject.toml | tar -C "$folder/copy" -x
 cmake --install "$folder/build" --prefix "$folder/copy/pyops"
 cd "$folder/copy"
-"$root/usr/bin/python" -m pyops info
 "$root/usr/bin/python" -m pytest "${@:2}"
