@@ -26,9 +26,18 @@ unpack_python() {
   # With -0 this wrapper becomes sys.executable, so the tests' subprocesses run under qemu too.
   cat >"$root/usr/bin/python" <<'WRAPPER'
 #!/bin/sh
-exec qemu-aarch64 -cpu "${QEMU_CPU:-cortex-a76}" -L "${0%/usr/bin/python}" -0 "$0" "${0}3" "$@"
+exec qemu-aarch64 -cpu cortex-a76 -L "${0%/usr/bin/python}" -0 "$0" "${0}3" "$@"
 WRAPPER
   chmod +x "$root/usr/bin/python"
+}
+
+# Torch crashes if it reads the host's /proc/cpuinfo. Qemu looks for every file under $root first.
+describe_processors() {
+  mkdir -p "$root/proc"
+  for processor in $(seq 0 $(($(nproc --all) - 1))); do
+    printf '%s\n' "processor : $processor" "CPU implementer : 0x41" "CPU architecture: 8" \
+      "CPU variant : 0x4" "CPU part : 0xd0b" "CPU revision : 1" ""
+  done >"$root/proc/cpuinfo"
 }
 
 install_wheels() {
@@ -47,6 +56,7 @@ if [[ ! -e $folder/ready ]]; then
   install_wheels
   touch "$folder/ready"
 fi
+describe_processors
 
 cmake -S "$source" -B "$folder/build" -G Ninja -DPYOPS_CUDA=OFF \
   -DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 \
