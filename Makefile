@@ -16,7 +16,7 @@ ENVIRONMENT = $(if $(filter .venv/%,$(PYTHON)),.venv/installed)
 TWO_WORKERS = -n 2 --dist worksteal -p no:benchmark
 PASSIVE = OMP_WAIT_POLICY=passive
 
-.PHONY: install test test-slow test-instruction-sets test-sanitizers fuzz
+.PHONY: install test test-slow test-instruction-sets test-sanitizers test-aarch64 fuzz
 .PHONY: bench tables docs wheel wheel-check lint format gpu-check
 
 install: $(ENVIRONMENT)
@@ -44,6 +44,11 @@ test-instruction-sets:
 
 test-sanitizers: install
 	$(PYTHON) -m tests.sanitizers $(TWO_WORKERS) tests/ops tests/fuzz $(ARGS)
+
+# Tests that name their backends are about torch or memory, and some need a native compiler.
+test-aarch64: $(ENVIRONMENT)
+	PYTHON=$(PYTHON) tools/test_aarch64.sh build/aarch64 \
+		--backend=cpu -m "not backends" tests/ops tests/fuzz $(ARGS)
 
 fuzz: install
 	PYOPS_FUZZ=$(CALLS) $(PYTHON) -m tests.sanitizers $(TWO_WORKERS) tests/fuzz $(ARGS)
