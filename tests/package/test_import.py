@@ -1,6 +1,7 @@
 """What importing pyops costs, and what it says when something is missing."""
 
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -61,6 +62,32 @@ def test_an_unknown_instruction_set():
     assert "PYOPS_ISA must be one of" in error
 
 
-def test_a_missing_extra_is_named():
-    with pytest.raises(ModuleNotFoundError, match=r"^absent_module must .* 'bench' extra"):
-        require("bench", "torch", "absent_module")
+def install_command(extra):
+    with pytest.raises(ModuleNotFoundError, match=rf"^absent must .* '{extra}' extra") as raised:
+        require(extra, "torch", "absent")
+    return shlex.split(str(raised.value).partition("run: ")[2])
+
+
+def test_a_missing_extra_names_the_packages_to_install(tmp_path, monkeypatch):
+    """Someone who installed a wheel has no checkout, so `pip install ".[extra]"` is no use."""
+    folder = tmp_path / "pyops_vision-1.dist-info"
+    folder.mkdir()
+    requirements = [
+        "always-needed",
+        'pytest; extra == "small"',
+        'first-absent>=1.2; extra == "small"',
+        'pyops-vision[small]; extra == "large"',
+        'second-absent; extra == "large"',
+        'pytest; extra == "broken"',
+    ]
+    lines = ["Name: pyops-vision", *(f"Requires-Dist: {line}" for line in requirements)]
+    (folder / "METADATA").write_text("\n".join(lines))
+    monkeypatch.syspath_prepend(tmp_path)
+    assert install_command("small") == ["pip", "install", "first-absent>=1.2"]
+    assert install_command("large") == ["pip", "install", "first-absent>=1.2", "second-absent"]
+    assert install_command("broken") == ["pip", "install", "pytest"]
+
+
+def test_a_missing_extra_in_a_checkout_that_is_not_installed(monkeypatch):
+    monkeypatch.setattr("pyops._extras._DISTRIBUTION", "not-installed")
+    assert install_command("bench") == ["pip", "install", ".[bench]"]
