@@ -19,6 +19,9 @@ INTEGERS = tuple(
 # A 16-bit result is a float32 one rounded once, so it is within half a unit in its last place.
 _TOLERANCE = {torch.float64: 1e-11, torch.float32: 2e-5, torch.float16: 6e-4, torch.bfloat16: 4e-3}
 
+HAS_JIT_TRACE = hasattr(torch.jit, "trace")  # Torch 2.16 does not.
+needs_jit_trace = pytest.mark.skipif(not HAS_JIT_TRACE, reason="needs torch.jit.trace")
+
 
 def assert_matches(actual, expected, scale=1):
     """`actual` equals the float64 `expected` to the rounding of its type, times `scale`."""

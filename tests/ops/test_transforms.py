@@ -9,7 +9,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import pyops
 from pyops._nested import leaves
-from tests.helpers import Recorder, assert_same
+from tests.helpers import HAS_JIT_TRACE, Recorder, assert_same, needs_jit_trace
 from tests.ops.samples import SAMPLES, random_boxes, results
 
 pytestmark = [
@@ -232,10 +232,11 @@ TRACERS = {
     "make_fx_symbolic": lambda function, tensors: make_fx(function, tracing_mode="symbolic")(
         *tensors
     ),
-    "jit_trace": lambda function, tensors: _saved_and_loaded(
-        torch.jit.trace(function, tuple(tensors))
-    ),
 }
+if HAS_JIT_TRACE:
+    TRACERS["jit_trace"] = lambda function, tensors: _saved_and_loaded(
+        torch.jit.trace(function, tuple(tensors))
+    )
 
 
 @real_backends
@@ -356,6 +357,7 @@ SIZED = {
 }
 
 
+@needs_jit_trace
 @pytest.mark.parametrize("function", SIZED.values(), ids=SIZED)
 def test_jit_trace_follows_sizes(function):
     def model(x, image):

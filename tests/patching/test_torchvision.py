@@ -10,7 +10,7 @@ from torch._subclasses import FakeTensorMode
 import pyops
 from pyops.bench.cases.detectors import load_heads
 from pyops.patching.torchvision.detectors import _paste_probabilities
-from tests.helpers import FLOATS, assert_same, export_to_onnx
+from tests.helpers import FLOATS, assert_same, export_to_onnx, needs_jit_trace
 from tests.patching import detectors
 from tests.patching.examples.torchvision import rcnn
 from tests.patching.pairs import assert_same_training, called_operators, stock_and_patched
@@ -230,6 +230,7 @@ class OneImage(torch.nn.Module):
         return tuple(self.model([image])[0].values())
 
 
+@needs_jit_trace
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     ("kind", "masks"), [("MaskRCNN", "float"), ("MaskRCNN", "bool"), ("KeypointRCNN", "float")]
@@ -243,6 +244,7 @@ def test_a_traced_detector_follows_the_images_size(kind, masks):
     torch.testing.assert_close(traced(image), model(image))
 
 
+@needs_jit_trace
 @pytest.mark.filterwarnings("ignore")
 def test_rle_masks_cannot_be_traced():
     model = OneImage(stock_and_patched(rcnn(), masks="rle")[1]).eval()
