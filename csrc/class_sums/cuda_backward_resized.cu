@@ -96,7 +96,7 @@ class SigmoidColumn {
 
   template <class Add>
   __device__ __forceinline__ void step(const Problem& problem, bool has_next, Add add) {
-    A labels[kClasses], weights[kClasses];
+    A labels[kClasses] = {}, weights[kClasses];
     unrolled<kClasses>(kClasses, [&](int j) {
       const bool is_read = j == 0 || (!problem.has_indices && j < classes_.size());
       labels[j] = is_read ? problem.options.label_of(targets_[j]) : labels[0];
