@@ -3,8 +3,9 @@ cmake_minimum_required(VERSION 3.25)
 project(pyops LANGUAGES CXX)
 
 set(PYOPS_CUDA ON CACHE STRING "Build the CUDA library: ON if nvcc is found, OFF, or REQUIRED")
-set(PYOPS_BUILD_ISA "" CACHE STRING "Build one CPU library: an instruction set, or native")
+set(PYOPS_BUILD_ISA "" CACHE STRING "The CPU libraries: one instruction set, native, or all")
 set(PYOPS_CUDA_ARCH_LIST "" CACHE STRING "As TORCH_CUDA_ARCH_LIST, such as '8.0 9.0+PTX'")
+set(PYOPS_TORCH_ROOT "" CACHE PATH "Torch's folder, if it is not the one that Python imports")
 
 set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
@@ -24,7 +25,10 @@ function(find_python_package name variable)
     OUTPUT_VARIABLE folder OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
   set(${variable} ${folder} PARENT_SCOPE)
 endfunction()
-find_python_package(torch TORCH_ROOT)
+set(TORCH_ROOT ${PYOPS_TORCH_ROOT})
+if(NOT TORCH_ROOT)
+  find_python_package(torch TORCH_ROOT)
+endif()
 
 include_directories(csrc)
 add_compile_options(-std=c++20)  # As a flag: Debian 12's CMake does not know that nvcc has C++20.
@@ -38,12 +42,16 @@ target_link_libraries(torch INTERFACE torch_cpu)
 
 file(GLOB OP_SOURCES CONFIGURE_DEPENDS csrc/*/op.cpp)
 file(GLOB CPU_SOURCES CONFIGURE_DEPENDS csrc/*/cpu*.cpp)
-file(GLOB CUDA_SOURCES CONFIGURE_DEPENDS csrc/*/cuda*.cu)
+file(GLOB CUDA_FILES CONFIGURE_DEPENDS csrc/*/cuda*.cu)
+include(csrc/batches.cmake)
+write_batches(CUDA_SOURCES ${CUDA_FILES})
 set(TORCH_SOURCES ${PROJECT_SOURCE_DIR}/csrc/common/torch)
 set(CPU_BACKEND_SOURCES ${TORCH_SOURCES}/backend_cpu.cpp ${TORCH_SOURCES}/workers_cpu.cpp)
 
 add_library(ops OBJECT ${OP_SOURCES}
   ${TORCH_SOURCES}/call.cpp ${TORCH_SOURCES}/fork.cpp ${TORCH_SOURCES}/pixels.cpp)
+# Torch's headers take longer to compile than these files do, so they are all compiled as one.
+set_target_properties(ops PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 find_package(Threads REQUIRED)
 target_link_libraries(ops PUBLIC torch Threads::Threads ${CMAKE_DL_LIBS})
 
@@ -72,13 +80,19 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   set(INSTRUCTION_SETS neon)  # Every 64-bit ARM processor has it, so it needs no flags.
   set(NATIVE_INSTRUCTION_SET neon)
 endif()
-if(PYOPS_BUILD_ISA STREQUAL "native")
+if(NOT PYOPS_BUILD_ISA)
+  # AVX2 comes with AVX-512, so that a container or a cluster's environment runs on other machines.
+  set(INSTRUCTION_SETS ${NATIVE_INSTRUCTION_SET})
+  if(NATIVE_INSTRUCTION_SET STREQUAL "avx512")
+    list(APPEND INSTRUCTION_SETS avx2)
+  endif()
+elseif(PYOPS_BUILD_ISA STREQUAL "native")
   set(INSTRUCTION_SETS ${NATIVE_INSTRUCTION_SET})
 elseif(PYOPS_BUILD_ISA IN_LIST INSTRUCTION_SETS)
   set(INSTRUCTION_SETS ${PYOPS_BUILD_ISA})
-elseif(PYOPS_BUILD_ISA)
-  message(FATAL_ERROR
-          "PYOPS_BUILD_ISA must be native or one of ${INSTRUCTION_SETS}, got ${PYOPS_BUILD_ISA}")
+elseif(NOT PYOPS_BUILD_ISA STREQUAL "all")
+  list(JOIN INSTRUCTION_SETS ", " names)
+  message(FATAL_ERROR "PYOPS_BUILD_ISA must be all, native or one of ${names}, got ${PYOPS_BUILD_ISA}")
 endif()
 
 # One whole library per instruction set. In a shared one the linker could give the baseline code an

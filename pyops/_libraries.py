@@ -27,7 +27,7 @@ def _load_cpu() -> str:
     if not supported:
         raise ImportError(
             "pyops was built for an instruction set that this processor lacks. "
-            "Install it again without PYOPS_BUILD_ISA."
+            "Install it again on this machine, or with PYOPS_BUILD_ISA=all."
         )
     name = os.environ.get("PYOPS_ISA") or supported[0]
     if name not in supported:
