@@ -5,8 +5,7 @@ RESULTS ?= results
 CALLS ?= 100000
 # A development build is for this machine's processor and GPUs alone, or an H100 if it has none.
 export PYOPS_BUILD_ISA ?= native
-export TORCH_CUDA_ARCH_LIST ?= $(or $(shell nvidia-smi --query-gpu=compute_cap \
-	--format=csv,noheader 2>/dev/null | grep -E '^[0-9.]+$$' | sort -u),9.0)
+export TORCH_CUDA_ARCH_LIST ?= $(if $(shell python3 csrc/visible_gpus.py),,9.0)
 
 TOOLS = $(shell $(PYTHON) -c "import sysconfig; print(sysconfig.get_path('scripts'))")
 CXX_SOURCES = $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
@@ -39,7 +38,7 @@ test-slow: install
 	$(PASSIVE) $(PYTHON) -m pytest $(TWO_WORKERS) -m slow $(ARGS)
 
 test-instruction-sets:
-	$(MAKE) install PYOPS_BUILD_ISA=
+	$(MAKE) install PYOPS_BUILD_ISA=all
 	$(PASSIVE) $(PYTHON) -m tests.instruction_sets $(TWO_WORKERS) tests/ops tests/fuzz $(ARGS)
 
 test-sanitizers: install
@@ -53,14 +52,11 @@ test-aarch64: $(ENVIRONMENT)
 fuzz: install
 	PYOPS_FUZZ=$(CALLS) $(PYTHON) -m tests.sanitizers $(TWO_WORKERS) tests/fuzz $(ARGS)
 
-# The wheel is built from the sdist, which shows that the sdist is whole.
 wheel: $(ENVIRONMENT)
-	rm -rf dist
-	TORCH_CUDA_ARCH_LIST="7.5 8.0 9.0 10.0 12.0+PTX" PYOPS_CUDA=REQUIRED PYOPS_BUILD_ISA= \
-		PATH="$$PATH:$(TOOLS)" $(PYTHON) -m build --no-isolation
+	$(PYTHON) tools/build_wheels.py $(PYTHONS)
 
-wheel-check:
-	python3 tools/wheel_check.py $(PYTHONS)
+wheel-check: $(ENVIRONMENT)
+	$(PYTHON) tools/wheel_check.py $(ARGS)
 
 bench: install
 	$(PYTHON) -m pyops bench --output "$(RESULTS)" $(ARGS)

@@ -1,9 +1,8 @@
-"""Installs the wheel in dist/ into other environments, and runs the op tests in each.
+"""Installs each wheel in dist/ into an empty environment with no compiler, and tests it there.
 
-It also checks that no kernel spills registers, on any of the wheel's architectures.
-
-Usage: wheel_check.py PYTHON... Each interpreter needs torch, torchvision, hypothesis and pytest.
-It is given no compiler, and cannot see the checkout's package.
+Usage: wheel_check.py [pytest's arguments]. By default it runs the op tests and the fuzzer. It also
+checks every GPU architecture for register spills. The oldest Python gets the oldest torch that
+pyops supports, and the others get the newest.
 """
 
 import os
@@ -13,41 +12,55 @@ import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-ROOT = Path(__file__).resolve().parents[1]
+from environments import PYTHONS, ROOT, WORK, conda_environment, python
+
+OLDEST_TORCH = "torch==2.11.*"
+TEST_TOOLS = "torchvision", "hypothesis", "pytest"
+TESTS = "tests/ops", "tests/fuzz"
 _CONTENTS = """
-import pathlib, pyops, torch
+import pathlib, pyops
 from pyops import _native
-print("torch", torch.__version__, "with CUDA code for", _native.cuda_architectures or "nothing")
-assert _native.cuda_architectures
+assert _native.cuda_version.startswith("12.") and pyops._libraries.CUDA_PROBLEM is None
 assert all((pathlib.Path(pyops.__file__).parent / n).exists() for n in ("py.typed", "_native.pyi"))
 """
 
 
-def check(python: Path, wheel: Path) -> bool:
-    with TemporaryDirectory() as folder:
+def check(version: str, wheel: Path, tests: tuple[str, ...]) -> bool:
+    # Uv shares torch's gigabytes of libraries between the environments.
+    uv = conda_environment("uv", "uv") / "bin" / "uv"
+    torch = OLDEST_TORCH if version == PYTHONS[0] else "torch"
+    with TemporaryDirectory(dir=WORK) as folder:
+        # The tests are copied, so that they cannot import the checkout's package.
         shutil.copytree(ROOT / "tests", Path(folder, "tests"))
         shutil.copy(ROOT / "pyproject.toml", folder)
-        install = ["-m", "pip", "install", "--quiet", "--only-binary=:all:", str(wheel)]
-        steps = [
-            [*install, "--force-reinstall", "--no-deps"],
-            install,
-            ["-c", _CONTENTS],
-            ["-m", "pytest", "-qrf", "--tb=short", "--backend=cpu", "tests/ops", "tests/fuzz"],
-            ["-m", "pytest", "-qrf", "--tb=short", "tests/package/test_registers.py"],
+        venv = Path(folder, "venv")
+        steps: list[list[str | Path]] = [
+            [uv, "venv", "--no-project", "--python", python(version), venv],
+            [uv, "pip", "install", "--quiet", "--only-binary=:all:", wheel, torch, *TEST_TOOLS],
+            ["pyops", "info"],
+            ["python", "-c", _CONTENTS],
+            ["pytest", "-qrf", "--tb=short", "--backend=cpu", *tests],
+            ["pytest", "-qrf", "--tb=short", "tests/package/test_registers.py"],
         ]
-        environment = {**os.environ, "PATH": str(python.parent), "PYTHONPATH": ""}
+        isolated = {"PATH": str(venv / "bin"), "PYTHONPATH": "", "VIRTUAL_ENV": str(venv)}
         return all(
-            subprocess.run([python, *step], cwd=folder, env=environment).returncode == 0
+            subprocess.run(step, cwd=folder, env=os.environ | isolated).returncode == 0
             for step in steps
         )
 
 
-def main(*interpreters: str) -> None:
-    wheels = list(ROOT.glob("dist/*.whl"))
-    if len(wheels) != 1 or not interpreters:
-        sys.exit(f"{__doc__}\ndist/ must hold one wheel, as `make wheel` leaves it.")
-    if failed := [name for name in interpreters if not check(Path(name).absolute(), wheels[0])]:
-        sys.exit(f"The wheel failed under {', '.join(failed)}")
+def main(*tests: str) -> None:
+    wheels = {
+        version: wheel
+        for version in PYTHONS
+        for wheel in ROOT.glob(f"dist/*-cp{version.replace('.', '')}-*.whl")
+    }
+    if not wheels:
+        sys.exit("dist/ has no wheel. Run `make wheel` first.")
+    passed = {version: check(version, wheel, tests or TESTS) for version, wheel in wheels.items()}
+    for version, has_passed in passed.items():
+        print(f"Python {version}: {'passed' if has_passed else 'failed'}")
+    sys.exit(0 if all(passed.values()) else 1)
 
 
 if __name__ == "__main__":
