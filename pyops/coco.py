@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pyops._collector import collector_paused
 from pyops.ops._arguments import describe
 from pyops.ops.rle import encode_rle
 
@@ -47,6 +48,7 @@ def _columns(found: Mapping[str, Any], category_ids: Any) -> dict[str, list[Any]
     return columns
 
 
+@collector_paused()
 def to_coco(
     outputs: Sequence[Mapping[str, Any]],
     image_ids: Sequence[Any] | Tensor,

@@ -7,11 +7,12 @@ from typing import Annotated, Any
 
 import msgspec
 
+from pyops._collector import collector_paused
 from pyops.io import rle
 from pyops.io.classes import Category
 from pyops.io.dataset import Annotation, Dataset, Field, Image
 from pyops.io.images import Size
-from pyops.io.text import collector_paused, explain
+from pyops.io.text import explain
 
 #: Of an image, in pixels. COCO's tools count them in 32 bits.
 MAX_PIXELS = 2**31 - 1

@@ -8,12 +8,13 @@ from typing import Annotated, Any
 
 import msgspec
 
+from pyops._collector import collector_paused
 from pyops.io import checks, rle
 from pyops.io.classes import Category, ClassTable, Id, by_id, clean_name, with_aliases
 from pyops.io.dataset import Annotation, Dataset, Field, Image
 from pyops.io.images import size_from
 from pyops.io.keypoints import with_keypoint_counts
-from pyops.io.text import collector_paused, read_json, validated
+from pyops.io.text import read_json, validated
 
 #: The field that each of COCO's kinds of score compares.
 _FIELDS: dict[str, Field] = {"bbox": "bbox", "segm": "segmentation", "keypoints": "keypoints"}

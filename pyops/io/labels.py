@@ -8,6 +8,7 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import ParamSpec
 
+from pyops._collector import collector_paused
 from pyops.io import coco, folders, instances, panoptic, voc, yolo
 from pyops.io.captions import (
     are_captions,
@@ -20,7 +21,7 @@ from pyops.io.dataset import Dataset
 from pyops.io.images import Photo
 from pyops.io.keypoints import with_keypoint_counts
 from pyops.io.source import Source, paired_files, with_items, with_sizes
-from pyops.io.text import collector_paused, read_json
+from pyops.io.text import read_json
 
 P = ParamSpec("P")
 _opened: ContextVar[dict[str, Dataset] | None] = ContextVar("opened", default=None)

@@ -8,13 +8,14 @@ import msgspec
 import torch
 from torch import Tensor
 
+from pyops._collector import collector_paused
 from pyops.io import checks, coco
 from pyops.io.classes import ClassTable, Id, with_aliases
 from pyops.io.dataset import Annotation, Dataset, Image
 from pyops.io.images import read_map
 from pyops.io.source import chosen_items
 from pyops.io.summary import LeftOut
-from pyops.io.text import collector_paused, read_json, validated
+from pyops.io.text import read_json, validated
 
 Segments = list[dict[str, Any]]
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pyops._extras import require
 from pyops.io.images import Size
-from pyops.ops.mask_iou import mask_iou
+from pyops.ops._rle_counts import fills_mask
 from pyops.ops.rle import Rle
 
 Polygons = list[list[float]]
@@ -23,12 +23,10 @@ def check_rle(rle: Rle) -> None:
         raise ValueError(
             "its counts start with b', so they were saved by str(counts). Use counts.decode()"
         )
-    try:
-        mask_iou([rle], [])
-    except (ValueError, TypeError):
+    if not fills_mask(counts, height, width):
         raise ValueError(
             f"its counts are damaged: they are not the runs of a {width} x {height} mask"
-        ) from None
+        )
 
 
 def empty_rle(size: Size) -> Rle:

@@ -1,14 +1,13 @@
 """Text, JSON and YAML files, and checking what they hold against a schema."""
 
 import contextlib
-import gc
 import json
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from pyops._collector import collector_paused
 from pyops._extras import require
 
 
@@ -29,18 +28,6 @@ def read_lines(path: Path) -> list[tuple[int, str]]:
         raise ValueError(f"{path} is not text in UTF-8: it has zero bytes. Save it as UTF-8")
     lines = enumerate(map(str.strip, text.splitlines()), 1)
     return [(number, line) for number, line in lines if line]
-
-
-@contextlib.contextmanager
-def collector_paused() -> Iterator[None]:
-    """Python's cycle collector scans a growing tree again and again, which slows a large read."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def read_json(path: Path) -> Any:

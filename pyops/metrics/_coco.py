@@ -9,6 +9,7 @@ from typing import Any
 import hotcoco
 import numpy as np
 
+from pyops._collector import collector_paused
 from pyops.io.classes import Id, natural_key
 from pyops.io.coco import check_results, field_of
 from pyops.io.dataset import Annotation, Dataset, Image
@@ -42,6 +43,7 @@ class Comparison:
     `source` says where the records are from, for messages. `items` takes a part of the images.
     """
 
+    @collector_paused()
     def __init__(
         self,
         truth: Dataset,
@@ -159,12 +161,14 @@ def _dataset(
     """Of the objects whose categories have a number."""
     numbers = {image.id: number for number, image in enumerate(images)}
     sizes = [image.size or (0, 0) for image in images]
-    records = [
-        own.to_coco()
-        | {"id": n, "image_id": numbers[own.image_id], "category_id": categories[own.category_id]}
-        for n, own in enumerate(objects, 1)
-        if own.category_id in categories
-    ]
+    records = []
+    for number, own in enumerate(objects, 1):
+        if own.category_id in categories:
+            record = own.to_coco()
+            record["id"] = number
+            record["image_id"] = numbers[own.image_id]
+            record["category_id"] = categories[own.category_id]
+            records.append(record)
     return hotcoco.COCO(
         {
             "images": [{"id": n, "height": h, "width": w} for n, (h, w) in enumerate(sizes)],

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torchmetrics.utilities import dim_zero_cat
 
+from pyops._collector import collector_paused
 from pyops._extras import require
 from pyops.coco import to_coco
 from pyops.metrics._base import BaseMetric
@@ -111,7 +112,8 @@ class AveragePrecision(BaseMetric):
         from pyops.metrics._coco import Comparison
 
         text = dim_zero_cat(self.lines).cpu().numpy().tobytes() if len(self.lines) else b""
-        found = dict(map(json.loads, filter(None, text.splitlines())))
+        with collector_paused():
+            found = dict(map(json.loads, filter(None, text.splitlines())))
         comparison = Comparison(
             self.truth.with_images([image for image in self.truth.images if image.id in found]),
             [record for records in found.values() for record in records],

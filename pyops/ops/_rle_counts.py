@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from pyops import _native
 from pyops.ops._arguments import describe, pair
 
 _MAX_SIDE = 2**22
@@ -27,6 +28,17 @@ def counts_of(op: str, name: str, masks: Any, sizes: set[tuple[Any, ...]]) -> li
             )
         found.append(counts)
     return found
+
+
+def fills_mask(counts: str | list[int], height: int, width: int) -> bool:
+    """Whether the ops would take `counts` as the runs of a mask of that size."""
+    if height > _MAX_SIDE or width > _MAX_SIDE:
+        return False
+    try:
+        _native.rle_iou([counts], [], height, width)  # It reads the runs, and has no pair to score.
+    except (ValueError, TypeError):
+        return False
+    return True
 
 
 def common_size(op: str, given: set[tuple[Any, ...]]) -> tuple[int, int]:
