@@ -59,7 +59,9 @@ def resize_masks(
 def _first_and_last(is_set: Tensor) -> tuple[Tensor, Tensor]:
     """The indices of the first and last True along the last axis, or zeros if there is none."""
     positions = torch.arange(is_set.shape[-1], device=is_set.device)
-    return is_set.byte().argmax(-1), (is_set * positions).amax(-1)
+    last = (is_set * positions).amax(-1)
+    # Not `argmax`: compiled for several threads, it can return garbage for a row of zero bytes.
+    return positions.where(is_set, last[..., None]).amin(-1), last
 
 
 def mask_statistics(
