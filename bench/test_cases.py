@@ -12,7 +12,10 @@ RUNS = {f"{d}-{case.name}": (case, torch.device(d)) for d in DEVICES for case in
 @pytest.fixture(scope="module", params=RUNS)
 def run(request):
     case, device = RUNS[request.param]
-    workload = case.workload(device)
+    try:
+        workload = case.workload(device)
+    except ImportError as error:
+        pytest.skip(str(error))
     if not workload.peers:
         pytest.skip("no peer is installed")
     name, peer = next(iter(workload.peers.items()))

@@ -75,7 +75,7 @@ def main(
     ]
 
     output.mkdir(parents=True, exist_ok=True)
-    run = results.start(select_device(device))
+    run = results.start(select_device(device), [case.name for case in cases], seconds)
     for case in cases:
         results.add(run, case, seconds)
     rich.print(table.render(run))

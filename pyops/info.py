@@ -20,6 +20,12 @@ _PEERS = (
     "pycocotools",
     "hotcoco",
     "openvino",
+    "triton",
+    "torch-ms-deform-attn",
+    "detectron2",
+    "ultralytics",
+    "segmentation-models-pytorch",
+    "monai",
 )
 
 
@@ -52,6 +58,7 @@ def describe() -> dict[str, Any]:
     return {
         "versions": versions,
         "compiler": _native.compiler,
+        "system": " ".join([platform.system(), platform.machine(), *platform.libc_ver()]).strip(),
         "processor": _processor(),
         "threads": torch.get_num_threads(),
         "instruction_set": INSTRUCTION_SET,

@@ -5,13 +5,14 @@ import datetime
 import json
 import statistics
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from pyops.bench import allocator, chart, measure
+from pyops.bench import allocator, chart, measure, privacy
 from pyops.bench.case import OURS, Call, Case, Lazy, Workload
 from pyops.info import describe
 from pyops.io import writing
@@ -25,8 +26,19 @@ _MODEL_TIME_FACTOR = 5
 _SLOW_SECONDS, _SLOW_FACTOR = 0.25, 3
 
 
-def start(device: torch.device) -> Record:
-    """A run with no cases yet."""
+def _settings(device: torch.device) -> Record:
+    """The settings of torch's that change the speed or the rounding of the peers on a GPU."""
+    if device.type != "cuda":
+        return {}
+    return {
+        "cudnn": torch.backends.cudnn.version(),
+        "tf32_convolutions": torch.backends.cudnn.allow_tf32,
+        "tf32_products": torch.backends.cuda.matmul.allow_tf32,
+    }
+
+
+def start(device: torch.device, names: Sequence[str], seconds: float) -> Record:
+    """A run that is to time the cases of these `names`, each contender for `seconds`."""
     machine = describe()
     return {
         "format": FORMAT,
@@ -40,6 +52,10 @@ def start(device: torch.device) -> Record:
         "machine": machine,
         "torch_huge_pages": allocator.torch_has_huge_pages(),
         "bytes_per_second": measure.bandwidth(device),
+        "settings": {"seconds": seconds, **_settings(device)},
+        "planned": list(names),
+        "left_out": {},
+        "errors": {},
         "cases": [],
     }
 
@@ -68,8 +84,7 @@ def _check(
         try:
             theirs, rows[name], seconds = _checked_run(call, device, peer_memory)
         except Exception as error:  # Such as torch.compile without a compiler.
-            reason = f"{type(error).__name__}: {error}".splitlines()[0]
-            rows[name] = {"agrees": None, "detail": f"could not run: {reason}"}
+            rows[name] = {"agrees": None, "detail": f"could not run: {privacy.summary(error)}"}
             continue
         agreement = workload.compare(ours, theirs)
         del theirs
@@ -109,11 +124,28 @@ def _measure(case: Case, device: torch.device, seconds: float) -> tuple[Record, 
     return rows, None if case.is_small else workload.bytes_moved
 
 
+def _why_missing(error: ImportError) -> str:
+    if isinstance(error, ModuleNotFoundError) and error.name:
+        return f"it needs {error.name}, which is not installed"
+    return f"a library could not be imported: {privacy.summary(error)}"
+
+
 def add(run: Record, case: Case, seconds: float) -> None:
-    """Runs a case. Only the peers that agree with pyops are timed."""
+    """Runs a case. Only the peers that agree with pyops are timed.
+
+    A case that lacks a library goes into the run's "left_out". One that fails goes into its
+    "errors", and the error is raised again.
+    """
     device = torch.device(run["device"])
-    with measure.threads(1 if case.drawn and case.drawn.one_thread else None):
-        rows, bytes_moved = _measure(case, device, seconds)
+    try:
+        with measure.threads(1 if case.drawn and case.drawn.one_thread else None):
+            rows, bytes_moved = _measure(case, device, seconds)
+    except ImportError as error:
+        run["left_out"][case.name] = _why_missing(error)
+        return
+    except Exception as error:
+        run["errors"][case.name] = privacy.summary(error)
+        raise
     record = {
         "name": case.name,
         "title": case.title,
@@ -130,16 +162,18 @@ def all_agree(run: Record) -> bool:
     return all(row.get("agrees") is not False for row in rows)
 
 
-def save(run: Record, folder: Path) -> tuple[Path, Path]:
-    """Writes the JSON file and chart under the first number that no earlier run has."""
+def save(run: Record, folder: Path) -> list[Path]:
+    """Writes the JSON file, and a chart of any figures, under a number that no earlier run has."""
     kind, draw = ("sweep", chart.draw_sweep) if "seeds" in run else ("bench", chart.draw)
     stems = writing.numbered(folder, f"{kind}-{torch.device(run['device']).type}")
     stem = next(stem for stem in stems if not any(folder.glob(f"{stem.name}.*")))
     record, picture = stem.with_suffix(".json"), stem.with_suffix(".png")
     with record.open("x") as file:
         print(json.dumps(run, indent=1), file=file)
+    if not run["cases"]:
+        return [record]
     draw(run, picture)
-    return record, picture
+    return [record, picture]
 
 
 def load(path: Path) -> Record:
@@ -157,4 +191,5 @@ def load(path: Path) -> Record:
             run["seeds"] = [run["seed"]]
             for case in run["cases"]:
                 case["drawn"]["seed"] = run["seed"]
-    return run
+    names = [case["name"] for case in run["cases"]]
+    return {"settings": {}, "planned": names, "left_out": {}, "errors": {}} | run

@@ -107,9 +107,21 @@ def _sweep(run: dict[str, Any]) -> list[RenderableType]:
         ops,
         *[note for case in run["cases"] for note in _notes(case, f"{case['name']}: ")],
         "",
-        Text(f"Pyops is faster in {faster_large} of these {len(large)} cases,"),
+        Text(f"pyops is faster in {faster_large} of these {len(large)} cases,"),
         Text(f"and in {faster_small} of {len(small)} more {small_rule}."),
     ]
+
+
+def missing_cases(run: dict[str, Any]) -> list[Text]:
+    """A line for each reason for which cases have no figures."""
+    lines = []
+    for field, verb, style in ("left_out", "Left out", ""), ("errors", "FAILED", "red"):
+        names_by_reason: dict[str, list[str]] = {}
+        for name, reason in run[field].items():
+            names_by_reason.setdefault(reason, []).append(name)
+        for reason, names in names_by_reason.items():
+            lines.append(Text(f"{verb} {', '.join(names)}: {reason}", style=style))
+    return lines
 
 
 def render(run: dict[str, Any]) -> Group:
@@ -121,4 +133,4 @@ def render(run: dict[str, Any]) -> Group:
             "Start Python with THP_MEM_ALLOC_ENABLE=1.",
             style="red",
         )
-    return Group(heading, *(_sweep(run) if "seeds" in run else _cases(run)))
+    return Group(heading, *(_sweep(run) if "seeds" in run else _cases(run)), *missing_cases(run))

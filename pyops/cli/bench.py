@@ -1,4 +1,5 @@
 import tempfile
+import traceback
 from pathlib import Path
 from typing import Annotated
 
@@ -7,12 +8,14 @@ import typer
 from rich.progress import MofNCompleteColumn, Progress, SpinnerColumn, TimeElapsedColumn
 
 from pyops._extras import require
+from pyops._libraries import CUDA_PROBLEM
 from pyops.bench import allocator
 from pyops.cli import _options
 from pyops.cli._console import console, user_errors
 from pyops.models.engine.devices import select_device
 
 _SEEDS = range(5)
+_SHARING = "To share this run, send {} alone. It holds no path, host name or user name."
 
 
 def bench(
@@ -66,7 +69,7 @@ def bench(
 ) -> None:
     """Time each op beside its peers, and a stock Mask R-CNN beside a patched one.
 
-    Exits with 1 if any results disagree.
+    Exits with 1 if any results disagree, or if a case fails.
     """
     allocator.give_torch_huge_pages()  # Before any import that makes a tensor.
     seeds = list(dict.fromkeys(seed or _SEEDS))
@@ -96,8 +99,11 @@ def bench(
 
     if seconds is None:
         seconds = 0.1 if sweep else 0.3
-    run = results.start(chosen_device) | ({"seeds": seeds} if sweep else {})
+    run = results.start(chosen_device, [case.name for case in chosen], seconds)
+    run |= {"seeds": seeds} if sweep else {}
     status = console(stderr=True)
+    if device is None and CUDA_PROBLEM and torch.cuda.is_available():
+        status.print(f"Timing the CPU and not the GPU, because {CUDA_PROBLEM}.", soft_wrap=True)
     columns = SpinnerColumn(), MofNCompleteColumn(), TimeElapsedColumn(), "{task.description}"
     try:
         with Progress(
@@ -108,11 +114,18 @@ def bench(
                 progress.update(task, description=case.name, completed=index, refresh=True)
                 if not status.is_terminal:
                     status.print(f"{index + 1}/{len(chosen)} {case.name}")
-                results.add(run, case, seconds)
+                try:
+                    results.add(run, case, seconds)
+                except Exception:  # Such as too little memory. The run has it, and goes on.
+                    status.print(traceback.format_exc(), soft_wrap=True)
     finally:  # An interrupted run keeps the cases that it finished.
-        if run["cases"]:
+        if run["cases"] or run["errors"]:
             paths = results.save(run, output)
             console().print(table.render(run))
             console().print("Saved", *map(str, paths), soft_wrap=True)
-    if not results.all_agree(run):
+            console().print(_SHARING.format(paths[0].name), soft_wrap=True)
+    if not (run["cases"] or run["errors"]):
+        status.print(*table.missing_cases(run), sep="\n", soft_wrap=True)
+        raise typer.Exit(2)
+    if run["errors"] or not results.all_agree(run):
         raise typer.Exit(1)

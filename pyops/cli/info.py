@@ -20,6 +20,7 @@ def info(as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = 
     rows = {
         **facts["versions"],
         "compiler": facts["compiler"],
+        "system": facts["system"],
         "CPU": f"{facts['processor']}, {facts['threads']} threads",
         "CPU kernels": f"{facts['instruction_set']} (of {', '.join(facts['instruction_sets'])})",
         "GPUs": "\n".join(facts["gpus"]) or "none",

@@ -87,6 +87,11 @@ SMALL = {
 }
 
 
+def needs(*libraries):
+    missing = [name for name in libraries if not find_spec(name)]
+    return pytest.mark.skipif(bool(missing), reason=f"needs {', '.join(missing)}")
+
+
 @pytest.mark.backends("cpu", "cuda")
 @pytest.mark.parametrize("build", SMALL.values(), ids=SMALL)
 def test_every_peer_does_the_same_job(backend, build):
@@ -98,7 +103,7 @@ def test_every_peer_does_the_same_job(backend, build):
     assert [agreement for agreement in agreements if not agreement.ok] == []
 
 
-@pytest.mark.skipif(not detection_transformers.CASES, reason="needs transformers")
+@needs("transformers")
 def test_the_steps_of_models_with_deformable_attention():
     size, cases = (64, 64), detection_transformers
     for workload in [
@@ -110,7 +115,7 @@ def test_the_steps_of_models_with_deformable_attention():
         assert workload.compare(workload.ours(), stock()).ok
 
 
-@pytest.mark.skipif(not evaluation.CASES, reason="needs hotcoco and pycocotools")
+@needs("hotcoco", "pycocotools")
 def test_the_same_ap_as_pycocotools():
     workload = evaluation.scoring(CPU, 3, 20)
     stats = workload.ours()
@@ -119,7 +124,7 @@ def test_the_same_ap_as_pycocotools():
         assert workload.compare(stats, workload.peers[library]()).ok
 
 
-@pytest.mark.skipif(not post_processing.CASES, reason="needs transformers")
+@needs("transformers")
 @pytest.mark.parametrize("task", ["semantic", "instance", "panoptic"])
 def test_post_processing_agrees(task):
     options = {"queries": 10, "side": 16, "size": (40, 50)}
@@ -258,6 +263,7 @@ def test_detections_are_compared_in_any_order():
         "labels": torch.tensor([1, 1, 2, 3]),
         "scores": torch.rand(4),
         "masks": torch.rand(4, 1, 5, 5),
+        "keypoints": torch.rand(4, 3, 3),
     }
     assert detectors.compare({name: t.flip(0) for name, t in found.items()}, found).ok
     assert not detectors.compare({name: t[:0] for name, t in found.items()}, found).ok

@@ -8,6 +8,7 @@ from rich.console import Console
 
 from bench import tables, targets
 from pyops.bench import cases, results, table
+from pyops.patching.libraries import LIBRARIES
 from tests.bench.test_sweep import record
 
 FORMAT_1 = sorted((Path(__file__).parent / "format_1").glob("*.json"))
@@ -46,7 +47,17 @@ def test_a_case_meets_its_target_by_ratio_floor_or_allowance():
 
 def test_targets_name_real_cases():
     names = {name for further in targets.FURTHER.values() for name in further}
-    assert names - {case.name for case in cases.select()} <= {"segformer"}  # It needs transformers.
+    assert names - {case.name for case in cases.select()} == set()
+
+
+def test_the_tables_name_real_cases_and_leave_no_op_out():
+    known = cases.select()
+    whole_models = {case.name for case in known if case.is_model}
+    whole_models -= {case.name for case in cases.post_processing.CASES}
+    assert {name for rows in tables.FAMILIES.values() for *_, name in rows} <= whole_models
+    assert {library.lower() for library in tables.FAMILIES} == set(LIBRARIES)
+    shown = sorted(op for names in tables.OP_TABLES.values() for op in names)
+    assert shown == sorted({case.name.partition("/")[0] for case in known if not case.is_model})
 
 
 def test_the_docs_tables_are_those_of_the_published_runs():

@@ -1,4 +1,6 @@
+import getpass
 import json
+import socket
 
 import pytest
 import torch
@@ -7,7 +9,7 @@ from typer.testing import CliRunner
 
 from pyops import __version__
 from pyops._libraries import INSTRUCTION_SET
-from pyops.bench import cases
+from pyops.bench import cases, measure
 from pyops.bench.case import Case, Workload
 from pyops.cli import app
 from tests.helpers import run_python
@@ -50,6 +52,45 @@ def test_bench_fails_if_results_disagree(tmp_path, monkeypatch):
     done = bench(tmp_path, "--only=rigged")
     assert done.exit_code == 1
     assert "peer DISAGREES" in done.stdout
+
+
+def test_a_failure_is_saved_without_private_names_and_the_run_goes_on(tmp_path, monkeypatch):
+    monkeypatch.setattr(measure, "bandwidth", lambda _: 1e9)
+    monkeypatch.setattr(socket, "gethostname", lambda: "lab-box7.example.org")
+    monkeypatch.setattr(getpass, "getuser", lambda: "jdoe")
+
+    def fail(*_):
+        raise RuntimeError("no room for JDoe on lab-box7 in '/home/Jane Q Doe/my secret'\nat jdoe")
+
+    workload = Workload(lambda: torch.ones(1), {"peer": fail})
+    rigged = [Case("rigged/ours", "", fail), Case("rigged/peer", "", lambda _: workload)]
+    monkeypatch.setattr(cases, "OPS", rigged)
+    done = bench(tmp_path, "--only=rigged")
+    assert done.exit_code == 1
+    assert "FAILED rigged/ours" in done.stdout
+    assert "my secret" in done.stderr
+    text = (tmp_path / "bench-cpu-1.json").read_text()
+    saved, reason = json.loads(text), "RuntimeError: no room for [name] on [name] in [path]"
+    assert saved["planned"] == ["rigged/ours", "rigged/peer"]
+    assert saved["errors"] == {"rigged/ours": reason}
+    assert saved["cases"][0]["contenders"]["peer"]["detail"] == f"could not run: {reason}"
+    assert "/" not in text.replace("rigged/", "")
+
+    assert bench(tmp_path, "--only=rigged/ours").exit_code == 1
+    assert json.loads((tmp_path / "bench-cpu-2.json").read_text())["errors"] == saved["errors"]
+
+
+def test_a_case_whose_library_is_missing_is_left_out(tmp_path, monkeypatch):
+    monkeypatch.setattr(measure, "bandwidth", lambda _: 1e9)
+    monkeypatch.setattr(cases, "OPS", [Case("rigged", "", lambda _: __import__("absent_library"))])
+    line = "Left out rigged: it needs absent_library, which is not installed"
+    alone = bench(tmp_path, "--only=rigged")
+    assert (alone.exit_code, list(tmp_path.iterdir())) == (2, [])
+    assert line in alone.stderr
+    cases.OPS.append(Case("rigged2", "", lambda _: Workload(lambda: torch.ones(1), {})))
+    among_others = bench(tmp_path, "--only=rigged")
+    assert among_others.exit_code == 0
+    assert line in among_others.stdout
 
 
 def test_an_interrupted_bench_keeps_the_finished_cases(tmp_path, monkeypatch):

@@ -10,12 +10,14 @@ from pyops.bench.cases import (
     deformable_attention,
     detection_transformers,
     detectors,
+    detectron2,
     evaluation,
     heatmaps,
     losses,
     mask_logits,
     nms,
     paste_masks,
+    photo_to_result,
     post_processing,
     resize_masks,
     rle,
@@ -42,6 +44,14 @@ _FAMILIES = (
     heatmaps,
 )
 OPS = [case for family in _FAMILIES for case in family.CASES]
+_MODEL_FAMILIES = (
+    detectron2,
+    detection_transformers,
+    photo_to_result,
+    segmenters,
+    yolo,
+    post_processing,
+)
 
 
 def named(cases: Sequence[Case], parts: Sequence[str] | None) -> list[Case]:
@@ -56,5 +66,5 @@ def named(cases: Sequence[Case], parts: Sequence[str] | None) -> list[Case]:
 def select(
     parts: Sequence[str] | None = None, image: Path | None = None, weights: Path | None = None
 ) -> list[Case]:
-    models = [*detectors.cases(image, weights), *detection_transformers.CASES, *segmenters.CASES]
-    return named([*OPS, *evaluation.CASES, *models, *post_processing.CASES, *yolo.CASES], parts)
+    models = [case for family in _MODEL_FAMILIES for case in family.CASES]
+    return named([*OPS, *evaluation.CASES, *detectors.cases(image, weights), *models], parts)

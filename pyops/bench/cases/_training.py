@@ -1,14 +1,13 @@
 """One step of training, for a stock model and a patched one."""
 
-import copy
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-import pyops
 from pyops.bench.case import STOCK, Agreement, Call, Workload
+from pyops.bench.cases._models import patched_copy
 
 
 def step(model: nn.Module, loss: Callable[[Any], Tensor]) -> Call:
@@ -38,6 +37,5 @@ def same_step(ours: Any, theirs: Any) -> Agreement:
 
 def beside_patched(stock: nn.Module, loss: Callable[[Any], Tensor]) -> Workload:
     """A step of `stock`, and the same step of a patched copy."""
-    patched = copy.deepcopy(stock)
-    pyops.patch(patched)
+    patched = patched_copy(stock)
     return Workload(step(patched, loss), {STOCK: step(stock, loss)}, compare=same_step)

@@ -153,18 +153,18 @@ CASES = (
     ),
     Case(
         "confusion_matrix/logits",
-        "the same from logits; peers take the argmax first",
+        "4x19x512x1024 logits, 5% ignored",
         partial(counting, stride=1),
     ),
     Case(
         "confusion_matrix/no_ignore_index",
-        "from labels, where the peers have no pixels to mask out",
+        "4x512x1024 int64 labels, 19 classes, no ignore_index",
         partial(counting, stride=None, ignores=False),
         is_default=False,
     ),
     Case(
         "confusion_matrix/low_resolution",
-        "the same from logits at 1/4 size",
+        "4x19x128x256 logits against 512x1024 labels, 5% ignored",
         partial(counting, stride=4),
         is_default=False,
     ),

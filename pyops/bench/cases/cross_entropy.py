@@ -85,10 +85,12 @@ def _case(
     """`style` has the fields that differ from TRAINING."""
     sizes = "x".join(map(str, shape[:2] if shape[2:] == (1, 1) else shape))
     source = "" if stride == 1 else f" from logits at 1/{stride} size"
-    scaled = f", scaled by {style['loss_scale']}" if "loss_scale" in style else ""
+    scaled = f", the loss scaled by {style['loss_scale']}" if "loss_scale" in style else ""
+    layout = ", channels-last" if style.get("layout") == "channels_last" else ""
+    dtype = f", {style['dtype']}".replace("torch.", "") if "dtype" in style else ""
     return Case(
         name,
-        f"loss and gradient, {sizes}{source}{scaled}",
+        f"{sizes}{source}{layout}{dtype}{scaled}",
         partial(loss, style=replace(TRAINING, **style), shape=shape, stride=stride),
         is_small=shape == _TINY,
         is_default=is_default,

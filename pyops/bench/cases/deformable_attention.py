@@ -116,29 +116,37 @@ _DECODER = partial(attention, queries=300)
 CASES = (
     Case(
         "deformable_attention",
-        "an encoder, forward and backward: 8,500 queries, 8 heads of 32, 4 levels of 4 points",
+        "forward and backward: an encoder's 8,500 queries",
         partial(attention, style=TRAINING),
     ),
-    Case("deformable_attention/forward", "the forward pass alone", attention),
+    Case("deformable_attention/forward", "forward: an encoder's 8,500 queries", attention),
     Case(
         "deformable_attention/large",
-        "forward and backward with 22,223 queries, as for an 800x1333 image",
+        "forward and backward: an encoder's 22,223 queries, as for an 800x1333 image",
         partial(_LARGE, style=TRAINING),
         is_default=False,
     ),
-    Case("deformable_attention/large_forward", "its forward pass alone", _LARGE, is_default=False),
+    Case(
+        "deformable_attention/large_forward",
+        "forward: an encoder's 22,223 queries, as for an 800x1333 image",
+        _LARGE,
+        is_default=False,
+    ),
     Case(
         "deformable_attention/piled",
-        "forward and backward, with the points of all 8,500 queries on a few cells",
+        "forward and backward: 8,500 queries, with all their points on a few cells",
         partial(attention, style=TRAINING, placement="piled"),
         is_default=False,
     ),
     Case(
         "deformable_attention/decoder",
-        "a decoder, forward and backward: 300 queries of 8,500 cells",
+        "forward and backward: a decoder's 300 queries on 8,500 cells",
         partial(_DECODER, style=TRAINING),
     ),
     Case(
-        "deformable_attention/decoder_forward", "its forward pass alone", _DECODER, is_default=False
+        "deformable_attention/decoder_forward",
+        "forward: a decoder's 300 queries on 8,500 cells",
+        _DECODER,
+        is_default=False,
     ),
 )

@@ -1,22 +1,19 @@
 """Transformers' models with deformable attention, stock beside patched, with seeded weights."""
 
-import copy
 from collections.abc import Callable
 from functools import partial
-from importlib.util import find_spec
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 import pyops
-from pyops.bench.case import STOCK, Case, Workload, within
-from pyops.bench.cases import _inputs, _training
+from pyops.bench.case import Workload, within
+from pyops.bench.cases import _inputs, _models, _training
+from pyops.bench.cases._models import Size
 
 _CLASSES, _OBJECTS = 80, 4
 _LAST_STAGES = ["stage2", "stage3", "stage4"]
-
-Size = tuple[int, int]
 
 
 def _deformable_detr() -> nn.Module:
@@ -75,39 +72,34 @@ def training(
 
 
 def inference(device: torch.device, build: Callable[[], nn.Module], size: Size) -> Workload:
-    image, stock = torch.randn(1, 3, *size).to(device), build().eval().to(device)
-    patched = copy.deepcopy(stock)
-    pyops.patch(patched)
+    image = torch.randn(1, 3, *size).to(device)
 
-    @torch.no_grad()
     def detect(model: nn.Module) -> tuple[Tensor, Tensor]:
         output = model(image)
         return output.logits, output.pred_boxes
 
-    return Workload(partial(detect, patched), {STOCK: partial(detect, stock)}, compare=within(1e-3))
+    return _models.inference(build().eval().to(device), detect, within(1e-3))
 
 
-_model_case = partial(Case, is_model=True, is_default=False)
-_CASES = [
-    _model_case(
+CASES = [
+    _models.model_case(
         "deformable_detr",
-        "ResNet-50 inference at 320x416, seeded weights",
+        "Deformable DETR, ResNet-50: inference at 320x416",
         partial(inference, build=_deformable_detr, size=(320, 416)),
     ),
-    _model_case(
+    _models.model_case(
         "deformable_detr/training",
-        "its training step at that size with 4 objects",
+        "Deformable DETR, ResNet-50: training step at 320x416 with 4 objects",
         partial(training, build=_deformable_detr, targets=box_targets, size=(320, 416)),
     ),
-    _model_case(
-        "mask2former/training",
-        "Swin-T training step at 320x320 with 4 objects, seeded weights",
-        partial(training, build=_mask2former, targets=mask_targets, size=(320, 320)),
-    ),
-    _model_case(
+    _models.model_case(
         "rt_detr/training",
-        "ResNet-18 training step at 480x480 with 4 objects, seeded weights",
+        "RT-DETR, ResNet-18: training step at 480x480 with 4 objects",
         partial(training, build=_rt_detr, targets=box_targets, size=(480, 480)),
     ),
+    _models.model_case(
+        "mask2former/training",
+        "Mask2Former, Swin-T: training step at 320x320 with 4 objects",
+        partial(training, build=_mask2former, targets=mask_targets, size=(320, 320)),
+    ),
 ]
-CASES = _CASES if find_spec("transformers") else []

@@ -106,10 +106,11 @@ def scoring(device: torch.device, images: int = 128, count: int = 100) -> Worklo
     return Workload(ours, peers, None, within(1e-6))
 
 
-_CASE = Case(
-    "segmentation_ap",
-    "128 images of 100 masks at 480x640, to COCO's figures; peers paste in windows first",
-    scoring,
-    is_default=False,
-)
-CASES = [_CASE] if {"hotcoco", "pycocotools"} <= set(rle.LIBRARIES) else []
+CASES = [
+    Case(
+        "segmentation_ap",
+        "from 100 masks of 28x28 on each of 128 images of 480x640 to COCO's AP",
+        scoring,
+        is_default=False,
+    )
+]

@@ -131,7 +131,7 @@ CASES = (
         "256x17x64x48",
         partial(decoding, bare_peer=True),
     ),
-    Case("decode_heatmaps/udp", "the same with ViTPose's blur", udp_decoding),
+    Case("decode_heatmaps/udp", "256x17x64x48, with ViTPose's blur", udp_decoding),
     Case(
         "decode_heatmaps/large",
         "1x17x256x256",
@@ -146,7 +146,7 @@ CASES = (
     ),
     Case(
         "soft_argmax",
-        "256x17x64x48, forward and backward",
+        "forward and backward: 256x17x64x48",
         expectation,
     ),
     Case(

@@ -180,7 +180,7 @@ def _case(
     source = "" if stride == 1 else f" from logits at 1/{stride} size"
     return Case(
         name,
-        f"{what} and gradient, {'x'.join(map(str, shape))}{source}",
+        f"{what}: {'x'.join(map(str, shape))}{source}",
         partial(build, shape=shape) if stride == 1 else partial(build, shape=shape, stride=stride),
         is_small=shape == _TINY,
         is_default=name in _DEFAULT_CASES,
@@ -192,7 +192,7 @@ def _family(name: str, what: str, build: Callable[..., Workload]) -> list[Case]:
     channels_last = partial(build, style=replace(TRAINING, layout="channels_last"))
     return [
         *[_case(name + suffix, what, build, shape) for suffix, shape in _SHAPES.items()],
-        _case(f"{name}/channels_last", what, channels_last, _inputs.STREET),
+        _case(f"{name}/channels_last", f"{what}, channels-last", channels_last, _inputs.STREET),
         _case(f"{name}/resized", what, build, _inputs.STREET, 4),
         _case(f"{name}/binary_resized", what, build, _SHAPES["/binary"], 4),
         _case(f"{name}/small", what, build, _TINY),

@@ -126,10 +126,10 @@ def merging(
 
 
 CASES = (
-    Case("resize_masks/boxes", "YOLO's 100 masks of 160x160 to 640x640, in their boxes", cutting),
+    Case("resize_masks/boxes", "YOLO: 100 masks of 160x160 to 640x640, in their boxes", cutting),
     Case(
         "resize_masks/letterbox",
-        "20 of them from a letterbox to 1080x1920",
+        "YOLO: 20 masks of 160x160 from a letterbox to 1080x1920, in their boxes",
         partial(cutting, count=20, size=_HD, letterbox=True),
         is_default=False,
     ),
@@ -139,7 +139,7 @@ CASES = (
         "48 masks of 256x256 at 480x640",
         partial(measuring, size=(480, 640)),
     ),
-    Case("mask_statistics/1080p", "the same at 1080x1920", measuring, is_default=False),
+    Case("mask_statistics/1080p", "48 masks of 256x256 at 1080x1920", measuring, is_default=False),
     Case("merge_masks", "30 masks of 160x160 to 480x640", partial(merging, size=(480, 640))),
-    Case("merge_masks/1080p", "the same to 1080x1920", merging, is_default=False),
+    Case("merge_masks/1080p", "30 masks of 160x160 to 1080x1920", merging, is_default=False),
 )

@@ -76,17 +76,17 @@ def suppression(
 CASES = (
     Case(
         "nms",
-        "5000 boxes at 0.7",
+        "5,000 boxes, threshold 0.7",
         suppression,
     ),
     Case(
         "nms/batched",
-        "the same in 80 classes",
+        "5,000 boxes in 80 classes, threshold 0.7",
         partial(suppression, classes=80),
     ),
     Case(
         "nms/small",
-        "10 boxes",
+        "10 boxes, threshold 0.7",
         partial(suppression, count=10),
         is_small=True,
     ),

@@ -108,13 +108,13 @@ CASES = (
     ),
     Case(
         "paste_masks/probabilities",
-        "the same with threshold=None",
+        "100 masks of 28x28 into 800x1333, as probabilities",
         partial(paste, threshold=None),
         is_default=False,
     ),
     Case(
         "paste_masks/one_mask",
-        "into 64x64",
+        "1 mask of 28x28 into 64x64, thresholded",
         partial(paste, count=1, size=(64, 64)),
         is_small=True,
     ),

@@ -1,8 +1,6 @@
 """Transformers' post-processing of masks, stock and patched, on made-up outputs of its models."""
 
-import copy
 from functools import partial
-from importlib.util import find_spec
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,10 +9,10 @@ from PIL import Image
 from torch import Tensor
 
 import pyops
-from pyops.bench.case import STOCK, Agreement, Case, Workload, within
-from pyops.bench.cases.mask_logits import Size, object_logits
+from pyops.bench.case import STOCK, Agreement, Workload, within
+from pyops.bench.cases._models import HD, Size, model_case, patched_copy
+from pyops.bench.cases.mask_logits import object_logits
 
-_HD = (1080, 1920)
 _CLASSES = 133  # COCO's things and stuff.
 
 
@@ -26,7 +24,7 @@ def query_outputs(queries: int, side: int, objects: int, classes: int = _CLASSES
     return [class_logits[None], object_logits(queries, side)[None]]
 
 
-def _same_segments(ours: Any, theirs: Any) -> Agreement:
+def same_segments(ours: Any, theirs: Any) -> Agreement:
     mine, other = ours[0], theirs[0]
     if isinstance(mine, Tensor):
         return within(1e-4)(mine, other)
@@ -43,7 +41,7 @@ def post_processing(
     *,
     queries: int = 100,
     side: int = 96,
-    size: Size = _HD,
+    size: Size = HD,
     **settings: Any,
 ) -> Workload:
     import transformers
@@ -54,8 +52,7 @@ def post_processing(
     outputs = SimpleNamespace(class_queries_logits=class_logits, masks_queries_logits=masks)
     options: dict[str, Any] = {"label_ids_to_fuse": set()} if task == "panoptic" else {}
     stock = getattr(transformers, processor)(**settings)
-    patched = copy.deepcopy(stock)
-    pyops.patch(patched)
+    patched = patched_copy(stock)
     ours, theirs = [
         partial(
             getattr(each, f"post_process_{task}_segmentation"),
@@ -65,7 +62,7 @@ def post_processing(
         )
         for each in (patched, stock)
     ]
-    return Workload(ours, {STOCK: theirs}, compare=_same_segments)
+    return Workload(ours, {STOCK: theirs}, compare=same_segments)
 
 
 def _same_masks(ours: Any, theirs: Any) -> Agreement:
@@ -74,7 +71,7 @@ def _same_masks(ours: Any, theirs: Any) -> Agreement:
     return within(1e-5)(ours["masks"], theirs["masks"])
 
 
-def automatic_masks(device: torch.device, size: Size = _HD, points_per_side: int = 4) -> Workload:
+def automatic_masks(device: torch.device, size: Size = HD, points_per_side: int = 4) -> Workload:
     """The decoder runs with seeded weights, and made-up masks then take the place of its own."""
     import transformers
 
@@ -108,34 +105,30 @@ def automatic_masks(device: torch.device, size: Size = _HD, points_per_side: int
     return Workload(ours, {STOCK: theirs}, compare=_same_masks)
 
 
-def _cases() -> list[Case]:
-    case = partial(Case, is_model=True, is_default=False)
-    eomt = partial(
-        post_processing,
-        processor="EomtImageProcessor",
-        task="instance",
-        queries=200,
-        side=160,
-        size=(480, 640),
-    )
-    return [
-        *[
-            case(
-                f"mask2former/{task}",
-                f"{task} post-processing of 100 queries of 96x96 to 1080x1920",
-                partial(post_processing, processor="Mask2FormerImageProcessor", task=task),
-            )
-            for task in ("semantic", "instance", "panoptic")
-        ],
-        case(
-            "eomt/instance", "instance post-processing of 200 queries of 160x160 to 480x640", eomt
+CASES = [
+    *[
+        model_case(
+            f"mask2former/{task}",
+            f"Mask2Former's {task} segmentation: 100 queries of 96x96 to 1080x1920",
+            partial(post_processing, processor="Mask2FormerImageProcessor", task=task),
+        )
+        for task in ("semantic", "instance", "panoptic")
+    ],
+    model_case(
+        "eomt/instance",
+        "EoMT's instance segmentation: 200 queries of 160x160 to 480x640",
+        partial(
+            post_processing,
+            processor="EomtImageProcessor",
+            task="instance",
+            queries=200,
+            side=160,
+            size=(480, 640),
         ),
-        case(
-            "sam2/automatic_masks",
-            "the mask-generation pipeline without its encoder, 16 points at 1080x1920",
-            automatic_masks,
-        ),
-    ]
-
-
-CASES = _cases() if find_spec("transformers") else []
+    ),
+    model_case(
+        "sam2/automatic_masks",
+        "SAM 2's mask-generation pipeline, without its image encoder: 16 points at 1080x1920",
+        automatic_masks,
+    ),
+]

@@ -75,24 +75,51 @@ def _case(name: str, title: str, *, is_default: bool = False, **options: Any) ->
 
 
 CASES = (
-    _case("", "SAM's 16x3 masks of 256x256 to 480x640", is_default=True),
-    _case("/sam2", "the same in SAM 2's one resize", padded=False, is_default=True),
-    _case("/one_prompt", "the same for 1x3 masks", prompts=1, padded=False, is_default=True),
-    _case("/photo", "SAM's 2x3 masks to 3000x4000", prompts=2, size=_PHOTO),
-    _case("/photo_sam2", "the same in one resize", prompts=2, size=_PHOTO, padded=False),
-    _case("/down", "SAM's 16x3 masks to 120x160", size=(120, 160)),
-    _case("/down_sam2", "the same in one resize", size=(120, 160), padded=False, is_default=True),
-    _case("/many", "1000x3 masks of 32x32 to 45x60", prompts=1000, side=32, size=(45, 60)),
+    _case("", "SAM: 48 masks of 256x256 to 480x640", is_default=True),
+    _case("/sam2", "SAM 2: 48 masks of 256x256 to 480x640", padded=False, is_default=True),
     _case(
-        "/many_sam2", "the same in one resize", prompts=1000, side=32, size=(45, 60), padded=False
+        "/one_prompt",
+        "SAM 2: 3 masks of 256x256 to 480x640",
+        prompts=1,
+        padded=False,
+        is_default=True,
+    ),
+    _case("/photo", "SAM: 6 masks of 256x256 to 3000x4000", prompts=2, size=_PHOTO),
+    _case(
+        "/photo_sam2",
+        "SAM 2: 6 masks of 256x256 to 3000x4000",
+        prompts=2,
+        size=_PHOTO,
+        padded=False,
+    ),
+    _case("/down", "SAM: 48 masks of 256x256 to 120x160", size=(120, 160)),
+    _case(
+        "/down_sam2",
+        "SAM 2: 48 masks of 256x256 to 120x160",
+        size=(120, 160),
+        padded=False,
+        is_default=True,
+    ),
+    _case("/many", "SAM: 3,000 masks of 32x32 to 45x60", prompts=1000, side=32, size=(45, 60)),
+    _case(
+        "/many_sam2",
+        "SAM 2: 3,000 masks of 32x32 to 45x60",
+        prompts=1000,
+        side=32,
+        size=(45, 60),
+        padded=False,
     ),
     *[
-        _case(f"/{name}", f"SAM's 16x3 masks to 480x640, {name}", style=Style(getattr(torch, name)))
+        _case(
+            f"/{name}",
+            f"SAM: 48 masks of 256x256 to 480x640, {name}",
+            style=Style(getattr(torch, name)),
+        )
         for name in ("float16", "bfloat16", "float64")
     ],
     Case(
         "resize_masks/small",
-        "1x3 masks of 16x16 to 32x32, in one resize",
+        "SAM 2: 3 masks of 16x16 to 32x32",
         partial(resize, prompts=1, side=16, size=(32, 32), padded=False),
         is_small=True,
     ),

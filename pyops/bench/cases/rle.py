@@ -164,13 +164,13 @@ def overlaps(
 CASES = (
     Case(
         "paste_masks_rle",
-        "100 masks at 800x1333; peers paste in windows first",
+        "100 masks of 28x28 into 800x1333",
         pasting,
     ),
     Case("encode_rle", "100 masks of 800x1333", encoding),
     Case(
         "encode_rle/fortran",
-        "the same stored column by column, as the peers want them",
+        "100 masks of 800x1333, stored column by column as the peers want them",
         partial(encoding, style=Style(layout="transposed")),
     ),
     Case(

@@ -160,63 +160,68 @@ _HEAD_FORWARD = partial(
 )
 _HEAD_BACKWARD = partial(pyramid, style=Style(passes="backward", interface="module"))
 _SMALL = partial(one_level, count=1, shape=(1, 16, 32, 32))
+_FINE_MAP = "2x256x200x336 at scale 1/4, 1,024 boxes, 7x7 bins"
 
 CASES = (
     Case(
         "roi_align",
-        "2x256x200x336, 1024 boxes of 16 to 600 px at scale 1/4, 7x7, ratio 2",
+        f"forward: {_FINE_MAP}",
         partial(one_level, plain_peer=True),
     ),
     Case(
         "roi_align/channels_last",
-        "the same from a channels-last map",
+        f"forward, channels-last: {_FINE_MAP}",
         partial(one_level, style=Style(layout="channels_last")),
     ),
     Case(
         "roi_align/backward",
-        "the backward pass alone",
+        f"backward: {_FINE_MAP}",
         partial(one_level, style=Style(passes="backward"), plain_peer=True),
     ),
     Case(
         "roi_align/four_levels",
-        "MultiScaleRoIAlign on the same boxes, forward and backward",
+        "MultiScaleRoIAlign, forward and backward: 2 images of 800x1344, 1,024 boxes, 7x7 bins",
         partial(pyramid, style=Style(passes="both", interface="module")),
     ),
     Case(
         "roi_align/one_level",
-        "1x256x50x84, 1000 boxes on 12 objects of 300 px at scale 1/16, 7x7",
+        "forward: 1x256x50x84 at scale 1/16, 1,000 boxes on 12 objects of 300 px, 7x7 bins",
         partial(one_level, count=1000, shape=(1, 256, 50, 84), stride=16, objects=(12, 300)),
     ),
     Case(
         "roi_align/four_levels_forward",
-        "MultiScaleRoIAlign, one 800x1344 image, 100 clustered boxes, 7x7",
+        "MultiScaleRoIAlign, forward: 1 image of 800x1344, 100 clustered boxes, 7x7 bins",
         _HEAD_FORWARD,
     ),
-    Case("roi_align/mask_head", "the same at 14x14", partial(_HEAD_FORWARD, bins=(14, 14))),
+    Case(
+        "roi_align/mask_head",
+        "MultiScaleRoIAlign, forward: 1 image of 800x1344, 100 clustered boxes, 14x14 bins",
+        partial(_HEAD_FORWARD, bins=(14, 14)),
+    ),
     Case(
         "roi_align/box_head_backward",
-        "its backward pass, 2 images, 1024 boxes on 4 objects of 150 px, 7x7",
+        "MultiScaleRoIAlign, backward: 2 images, 1,024 boxes on 4 objects of 150 px, 7x7 bins",
         partial(_HEAD_BACKWARD, objects=(2, 150)),
     ),
     Case(
         "roi_align/mask_head_backward",
-        "its backward pass, 2 images, 256 boxes on 2 objects of 32 px, 14x14",
+        "MultiScaleRoIAlign, backward: 2 images, 256 boxes on 2 objects of 32 px, 14x14 bins",
         partial(_HEAD_BACKWARD, count=256, bins=(14, 14), objects=(1, 32)),
     ),
     Case(
         "roi_align/mask_head_backward_40",
-        "the same with 40 boxes",
+        "MultiScaleRoIAlign, backward: 2 images, 40 boxes on 2 objects of 32 px, 14x14 bins",
         partial(_HEAD_BACKWARD, count=40, bins=(14, 14), objects=(1, 32)),
     ),
     Case(
         "roi_align/one_bin",
-        "1x3x200x336, 20,000 boxes at scale 1/4, 1x1, ratio 2",
+        "forward: 1x3x200x336 at scale 1/4, 20,000 boxes, 1 bin",
         partial(one_level, count=20_000, shape=(1, 3, 200, 336), bins=(1, 1), plain_peer=True),
     ),
-    Case("roi_align/one_box", "1x16x32x32", _SMALL, is_small=True),
+    Case("roi_align/one_box", "forward: 1x16x32x32, 1 box", _SMALL, is_small=True),
     Case(
         "roi_align/one_box_backward",
-        "1x16x32x32, forward and backward",
+        "forward and backward: 1x16x32x32, 1 box",
         partial(_SMALL, style=TRAINING),
         is_small=True,
     ),

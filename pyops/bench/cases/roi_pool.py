@@ -44,19 +44,23 @@ def pooling(
 CASES = (
     Case(
         "roi_pool",
-        "forward and backward, 2x256x50x84, 512 boxes of 16 to 600 px at scale 1/16, 7x7",
+        "forward and backward: 2x256x50x84 at scale 1/16, 512 boxes, 7x7 bins",
         pooling,
     ),
-    Case("roi_pool/forward", "the forward pass alone", partial(pooling, style=USUAL)),
+    Case(
+        "roi_pool/forward",
+        "forward: 2x256x50x84 at scale 1/16, 512 boxes, 7x7 bins",
+        partial(pooling, style=USUAL),
+    ),
     Case(
         "roi_pool/fine",
-        "forward and backward on RoIAlign's map and boxes",
+        "forward and backward: 2x256x200x336 at scale 1/4, 1,024 boxes, 7x7 bins",
         partial(pooling, count=1024, shape=(2, 256, 200, 336), stride=4),
         is_default=False,
     ),
     Case(
         "roi_pool/one_box",
-        "forward and backward, 1x16x32x32",
+        "forward and backward: 1x16x32x32, 1 box",
         partial(pooling, count=1, shape=(1, 16, 32, 32)),
         is_small=True,
     ),

@@ -123,28 +123,28 @@ def suppression(
 
 
 CASES = (
-    Case("box_iou_rotated", "2000 by 2000 boxes", overlaps),
+    Case("box_iou_rotated", "2,000 by 2,000 boxes", overlaps),
     Case(
         "box_iou_rotated/crowded",
-        "the same where most pairs overlap",
+        "2,000 by 2,000 boxes, of which most pairs overlap",
         partial(overlaps, longest=2000),
         is_default=False,
     ),
     Case(
         "box_iou_rotated/probiou",
-        "2000 by 2000 boxes with ProbIoU",
+        "2,000 by 2,000 boxes, ProbIoU",
         partial(overlaps, overlap="probiou"),
         is_default=False,
     ),
     Case(
         "nms_rotated",
-        "2000 candidates at 0.3; the peer goes through its table of IoUs",
+        "2,000 boxes, threshold 0.3",
         partial(suppression, count=2000, threshold=0.3),
         is_default=False,
     ),
     Case(
         "nms_rotated/probiou",
-        "4000 candidates at 0.7, with ProbIoU and not greedy",
+        "4,000 boxes, threshold 0.7, ProbIoU, not greedy",
         partial(suppression, overlap="probiou"),
     ),
 )

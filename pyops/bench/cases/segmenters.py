@@ -1,8 +1,6 @@
 """A training step of a stock segmenter beside a patched one."""
 
-import copy
 from collections.abc import Callable
-from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -11,8 +9,8 @@ from torch import Tensor, nn
 from torchvision.models.segmentation import lraspp_mobilenet_v3_large
 
 import pyops
-from pyops.bench.case import STOCK, Case, Workload
-from pyops.bench.cases import _inputs, _training
+from pyops.bench.case import STOCK, Workload
+from pyops.bench.cases import _inputs, _models, _training
 
 _BATCH = (2, 150, 512, 512)
 
@@ -24,8 +22,7 @@ def _batch(device: torch.device, shape: tuple[int, int, int, int]) -> tuple[Tens
 def lraspp(device: torch.device, shape: tuple[int, int, int, int] = _BATCH) -> Workload:
     images, labels = _batch(device, shape)
     stock = lraspp_mobilenet_v3_large(weights_backbone=None, num_classes=shape[1]).to(device)
-    patched = copy.deepcopy(stock)
-    pyops.patch(patched, logits="low_res")
+    patched = _models.patched_copy(stock, logits="low_res")
 
     def loss(criterion: Any) -> Callable[[Any], Tensor]:
         return lambda model: criterion(model(images)["out"], labels, ignore_index=_inputs.IGNORED)
@@ -44,30 +41,54 @@ def segformer(device: torch.device, shape: tuple[int, int, int, int] = _BATCH) -
     return _training.beside_patched(stock, lambda model: model(images, labels).loss)
 
 
+def _with_criterion(
+    network: nn.Module, criterion: nn.Module, images: Tensor, labels: Tensor
+) -> Workload:
+    """For libraries whose loss is a module of its own, which is the part that `patch` swaps."""
+    stock = nn.ModuleDict({"network": network, "criterion": criterion}).to(images.device)
+    return _training.beside_patched(
+        stock, lambda both: both["criterion"](both["network"](images), labels)
+    )
+
+
 def deeplab(device: torch.device, shape: tuple[int, int, int, int] = (2, 19, 512, 512)) -> Workload:
     import segmentation_models_pytorch as smp
 
     images, labels = _batch(device, shape)
     network = smp.DeepLabV3Plus("mobilenet_v2", encoder_weights=None, classes=shape[1])
     criterion = smp.losses.FocalLoss("multiclass", ignore_index=_inputs.IGNORED)
-    stock = nn.ModuleDict({"network": network, "criterion": criterion}).to(device)
-    return _training.beside_patched(
-        stock, lambda both: both["criterion"](both["network"](images), labels)
-    )
+    return _with_criterion(network, criterion, images, labels)
 
 
-_TITLE = "training step, 150 classes, 2x512x512"
-CASES = [Case("lraspp", f"MobileNetV3 {_TITLE}", lraspp, is_model=True, is_default=False)]
-if find_spec("transformers"):
-    CASES.append(
-        Case(
-            "segformer",
-            f"B0 {_TITLE}",
-            segformer,
-            is_model=True,
-            is_default=False,
-        )
-    )
-if find_spec("segmentation_models_pytorch"):
-    _FOCAL = "MobileNetV2 training step with smp's focal loss, 19 classes, 2x512x512"
-    CASES.append(Case("deeplabv3plus", _FOCAL, deeplab, is_model=True, is_default=False))
+def unet(device: torch.device, shape: tuple[int, ...] = (1, 14, 96, 96, 96)) -> Workload:
+    """MONAI's residual UNet on a CT patch, with the 14 classes of the BTCV organs."""
+    from monai.losses import DiceCELoss
+    from monai.networks.nets import UNet
+
+    volumes = torch.randn(shape[0], 1, *shape[2:]).to(device)
+    labels = torch.randint(shape[1], volumes.shape).to(device)
+    network = UNet(3, 1, shape[1], (16, 32, 64, 128, 256), (2, 2, 2, 2), num_res_units=2)
+    criterion = DiceCELoss(to_onehot_y=True, softmax=True)
+    return _with_criterion(network, criterion, volumes, labels)
+
+
+CASES = [
+    _models.model_case(
+        "lraspp",
+        'LR-ASPP, MobileNetV3: training step at 2x512x512, 150 classes, with logits="low_res"',
+        lraspp,
+    ),
+    _models.model_case(
+        "segformer", "SegFormer-B0: training step at 2x512x512, 150 classes", segformer
+    ),
+    _models.model_case(
+        "deeplabv3plus",
+        "DeepLabV3+, MobileNetV2: training step at 2x512x512, 19 classes, with smp's FocalLoss",
+        deeplab,
+    ),
+    _models.model_case(
+        "monai_unet",
+        "MONAI's UNet: training step on a 96x96x96 patch, 14 classes, with DiceCELoss",
+        unet,
+    ),
+]

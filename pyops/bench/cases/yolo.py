@@ -1,9 +1,7 @@
-"""`predict` of Ultralytics' YOLO beside a patched copy, if that library is installed."""
+"""`predict` of Ultralytics' YOLO beside a patched copy."""
 
-import copy
 import os
 from functools import partial
-from importlib.util import find_spec
 from typing import Any
 from unittest import mock
 
@@ -12,8 +10,8 @@ import skimage.transform
 import torch
 from torch import Tensor, nn
 
-import pyops
 from pyops.bench.case import STOCK, Agreement, Case, Workload
+from pyops.bench.cases import _models
 
 # Rounding can carry an IoU over NMS's threshold, or a logit over 0.
 _SHARE_THAT_MUST_AGREE, _PIXELS_THAT_MAY_DIFFER = 0.98, 1e-5
@@ -84,9 +82,7 @@ def prediction(
     photo = skimage.transform.resize(skimage.data.astronaut(), size, preserve_range=True)
     photo = photo.astype("uint8")
     stock, confidence = _seeded(name, photo, side, candidates)
-    patched = copy.deepcopy(stock)
-    if not (report := pyops.patch(patched)).changed:
-        raise RuntimeError(repr(report))
+    patched = _models.patched_copy(stock)
     options |= {"imgsz": side, "conf": confidence, "device": str(device), "verbose": False}
     ours, theirs = [partial(_first_result, model, photo, options) for model in (patched, stock)]
     threads = torch.get_num_threads()
@@ -101,28 +97,26 @@ def _first_result(model: Any, photo: Any, options: dict[str, Any]) -> Any:
 
 
 def _case(name: str, title: str, model: str, **options: Any) -> Case:
-    build = partial(prediction, name=model, **options)
-    return Case(name, f"{title}, seeded weights", build, is_model=True, is_default=False)
+    return _models.model_case(name, title, partial(prediction, name=model, **options))
 
 
-_CASES = (
-    _case("yolo", "YOLO26n predict at 640x640, 4,000 candidates", "yolo26n"),
+CASES = (
+    _case("yolo", "YOLO26n: predict at 640x640, 4,000 candidates", "yolo26n"),
     _case(
         "yolo/segment",
-        "YOLO26n-seg predict at 640x640, 100 masks",
+        "YOLO26n-seg: predict at 640x640, 100 masks",
         "yolo26n-seg",
         candidates=1000,
         max_det=100,
     ),
     _case(
         "yolo/retina_masks",
-        "the same at 1080x1920 with retina_masks, 20 masks",
+        "YOLO26n-seg: predict on a 1080x1920 photo with retina_masks, 20 masks",
         "yolo26n-seg",
         size=(1080, 1920),
         candidates=200,
         max_det=20,
         retina_masks=True,
     ),
-    _case("yolo/obb", "YOLO26n-obb predict at 640x640, 4,000 candidates", "yolo26n-obb"),
+    _case("yolo/obb", "YOLO26n-obb: predict at 640x640, 4,000 candidates", "yolo26n-obb"),
 )
-CASES = _CASES if find_spec("ultralytics") else ()
