@@ -74,7 +74,8 @@ class Model(nn.Module):
     def save_configuration(self, folder: Path) -> None:
         """Writes the files besides weights that the model is built from, such as a tokenizer's.
 
-        They go in a subfolder with the name of the option that can load them again.
+        Args:
+            folder: Where they go, in a subfolder named after the option that can load them again.
         """
 
     def loss(self, batch: Any) -> Loss:

@@ -36,13 +36,17 @@ def _are_numbers(given: Coordinates, count: int) -> bool:
 
 @dataclass(frozen=True)
 class ObjectPrompt:
-    """Where an object is on one frame, in its pixels: a box, points or both, or else a mask.
+    """Marks an object on one frame of a video, with a box, points or both, or else with a mask.
 
     Args:
-        box: `(x1, y1, x2, y2)`.
-        points: each `(x, y)`, on the object.
-        negative_points: each `(x, y)`, beside the object.
-        mask: bool, `[H, W]`.
+        box: The object's box, as (x1, y1, x2, y2) in the frame's pixels.
+        points: Points on the object, each (x, y).
+        negative_points: Points beside the object, each (x, y).
+        mask: The object's mask, bool `[H, W]`, of the frame's size.
+
+    Raises:
+        ValueError: If there is no box, point or mask, or a mask comes with a box or points. Also if
+            a coordinate is not finite, or the box has no area.
     """
 
     box: Coordinates | None = None
@@ -62,7 +66,16 @@ class ObjectPrompt:
             raise ValueError("an object with a mask takes no box or points")
 
     def require_on(self, size: Size, name: object = "the frame") -> None:
-        """Raises `ValueError` unless the prompt fits a frame of this (H, W)."""
+        """Checks that the prompt fits a frame.
+
+        Args:
+            size: The frame's (H, W).
+            name: What the error message calls the frame.
+
+        Raises:
+            ValueError: If a point or the whole box is off the frame, or the mask is not bool and of
+                its size.
+        """
         boxes = [] if self.box is None else [self.box]
         require_inside([*self.points, *self.negative_points], boxes, size, name)
         mask = self.mask
