@@ -3,6 +3,9 @@
 set(OLDEST_CAPABILITY 7.5)
 # Code for one capability also runs on later ones of the same major version.
 set(COMMON_CAPABILITIES ${OLDEST_CAPABILITY} 8.0 9.0 10.0 12.0)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  list(INSERT COMMON_CAPABILITIES 2 8.7)  # Jetson Orin. A Jetson runs only code built for it.
+endif()
 
 # Sets `result` to a list such as "8.6;9.0+PTX": the visible GPUs, or else the common ones.
 # Where `nvcc` does not know a GPU, the newest earlier one that it knows stands in, with its PTX.

@@ -46,7 +46,8 @@ install_wheels() {
   "$host_python" -m pip install --quiet --no-compile --no-warn-conflicts --only-binary=:all: \
     --target "$root/usr/lib/python3/dist-packages" --python-version "$version" \
     --platform=manylinux{2014,_2_{18..28}}_aarch64 \
-    torch torchvision torchmetrics rich typer msgspec pybind11 pytest hypothesis pycocotools shapely
+    torch torchvision torchmetrics rich typer msgspec pybind11 \
+    pytest hypothesis pycocotools shapely scikit-image
   # Compiling bytecode under qemu takes minutes. The host's serves if its Python has that version.
   "$host_python" -m compileall -qq -x '/(tests?|triton)/' "$root"/usr/lib/python3* || true
 }
