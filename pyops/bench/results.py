@@ -31,7 +31,6 @@ def _settings(device: torch.device) -> Record:
     if device.type != "cuda":
         return {}
     return {
-        "cudnn": torch.backends.cudnn.version(),
         "tf32_convolutions": torch.backends.cudnn.allow_tf32,
         "tf32_products": torch.backends.cuda.matmul.allow_tf32,
     }

@@ -4,10 +4,11 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
 from rich.console import Console
 
 from bench import tables, targets
-from pyops.bench import cases, results, table
+from pyops.bench import cases, measure, results, table
 from pyops.patching.libraries import LIBRARIES
 from tests.bench.test_sweep import record
 
@@ -37,6 +38,14 @@ def test_another_file_is_named(content, tmp_path):
     (tmp_path / "mine.json").write_text(content)
     with pytest.raises(ValueError, match=r"mine\.json is not a"):
         results.load(tmp_path / "mine.json")
+
+
+def test_a_gpu_run_records_its_settings(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "A GPU")
+    monkeypatch.setattr(measure, "bandwidth", lambda _: 1e12)
+    run = json.loads(json.dumps(results.start(torch.device("cuda"), ["nms"], 0.3)))
+    assert (run["device_name"], run["planned"]) == ("A GPU", ["nms"])
+    assert run["settings"] == {"seconds": 0.3, "tf32_convolutions": True, "tf32_products": False}
 
 
 def test_a_case_meets_its_target_by_ratio_floor_or_allowance():
