@@ -27,6 +27,8 @@ _FORMATS = (
 _DEFAULT_RATE = 25
 # A whole file's packets can end this many seconds before the duration that it states.
 _DURATION_SLACK = 0.5
+# The most places by which H.264 and HEVC move a frame for decoding.
+_MAX_REORDERING = 16
 # The decoded frames that are held at once, when reading backwards.
 _BACKWARD_BATCH = 16
 
@@ -78,7 +80,9 @@ class _Decoder:
     def __iter__(self) -> Iterator[av.VideoFrame]:
         for packet in itertools.chain(self._packets(), [None]):  # None flushes the decoder.
             try:
-                yield from self.stream.codec_context.decode(packet)
+                for frame in self.stream.codec_context.decode(packet):
+                    self.is_damaged |= frame.is_corrupt
+                    yield frame
             except av.FFmpegError:
                 self.is_damaged = True
 
@@ -125,7 +129,8 @@ class VideoFile:
                 raise ValueError(f"{path} has no frame that can be decoded")
             self.rate = float(stream.guessed_rate or _DEFAULT_RATE)
             self._set_times(count, float(stream.time_base or 0))
-            duration = (container.duration or 0) / av.time_base
+            is_guessed = container.duration_estimation_method == "bitrate"
+            duration = 0 if is_guessed else (container.duration or 0) / av.time_base
         frames = counted(count, "frames")
         if count != limit and 0 < decoder.end < duration - max(_DURATION_SLACK, 2 / self.rate):
             self.errors[path] = (
@@ -140,7 +145,9 @@ class VideoFile:
     def _set_times(self, count: int, time_base: float) -> None:
         timestamps = np.asarray(self._timestamps)
         has_times = len(timestamps) == count and time_base > 0
-        if has_times:  # An AVI file can give them in the order of decoding.
+        # An AVI file can give its times in the order of decoding. In files that were joined end to
+        # end they start again, and are of no use.
+        if has_times and abs(timestamps.argsort() - np.arange(count)).max() <= _MAX_REORDERING:
             self._times = (np.sort(timestamps) - timestamps.min()) * time_base
         else:
             self._times = np.arange(count) / self.rate

@@ -18,6 +18,7 @@ from pyops.io.video_writer import write_video
 from tests.videos import av, decode, moving_squares, save_video, set_display_matrix
 
 FRAMES = moving_squares(50)
+NOISE = np.random.default_rng(0).integers(0, 256, FRAMES.shape, np.uint8)
 
 
 def read(video, numbers=None):
@@ -129,8 +130,7 @@ def test_odd_sizes_and_uneven_times_are_read_and_written(tmp_path):
     ("name", "options"), [("a.mp4", {"movflags": "faststart"}), ("a.mkv", {}), ("a.avi", {})]
 )
 def test_a_file_that_is_cut_short_gives_its_frames_and_says_so(name, options, tmp_path):
-    noise = np.random.default_rng(0).integers(0, 256, FRAMES.shape, np.uint8)
-    path = save_video(tmp_path / name, noise, bf="0", **options)
+    path = save_video(tmp_path / name, NOISE, bf="0", **options)
     whole = decode(path)[1]
     path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
     video = open_video([path])
@@ -138,6 +138,26 @@ def test_a_file_that_is_cut_short_gives_its_frames_and_says_so(name, options, tm
     assert "cut short" in video.errors[path]
     assert np.array_equal(read(video)[:-1], whole[: len(video) - 1])
     assert not open_video([path], 5).errors
+
+
+def test_frames_after_damage_are_read_too(tmp_path):
+    path = save_video(tmp_path / "a.mp4", NOISE, g="10")
+    whole, content = decode(path)[1], bytearray(path.read_bytes())
+    middle = len(content) // 2
+    content[middle : middle + 3000] = bytes(3000)
+    path.write_bytes(content)
+    video = open_video([path])
+    assert "is damaged" in video.errors[path]
+    assert np.array_equal(read(video, range(len(video) - 1, -1, -1))[:10], whole[:-11:-1])
+
+
+def test_files_that_were_joined_end_to_end(tmp_path):
+    path = save_video(tmp_path / "a.ts", FRAMES[:20], g="10")
+    part = decode(path)[1]
+    path.write_bytes(path.read_bytes() * 2)
+    video = open_video([path])
+    assert video.time_of(39) == pytest.approx(39 / 25)
+    assert np.array_equal(read(video, range(35, 40)), part[15:])
 
 
 def test_what_is_no_video_is_refused(tmp_path):
