@@ -71,7 +71,7 @@ class _Decoder:
                 if packet.pts is not None and packet.time_base:
                     end = (packet.pts + (packet.duration or 0)) * packet.time_base
                     self.end = max(self.end, float(end))
-                if packet.size and packet.stream.index == self.stream.index:
+                if packet.size and packet.stream_index == self.stream.index:
                     self.is_damaged |= packet.is_corrupt
                     yield packet
         except av.FFmpegError:

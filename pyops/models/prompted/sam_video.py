@@ -59,7 +59,7 @@ class SAMVideo(Model):
             transformers.Sam2VideoModel, checkpoint, attn_implementation=attention
         )
         self.processor = from_pretrained(transformers.AutoImageProcessor, checkpoint)
-        self.bfloat16 = bfloat16
+        self.uses_autocast = bfloat16
 
     def _start_session(self, prompts: Mapping[int, ObjectPrompt], size: Size) -> Any:
         weight, side = next(self.net.parameters()), self.net.config.image_size
@@ -132,7 +132,7 @@ class SAMVideo(Model):
                     f"frames must all be of shape {[3, *size]}, "
                     f"and frame {number} is {describe(frame)}"
                 )
-            with torch.autocast(self.device.type, torch.bfloat16, enabled=self.bfloat16):
+            with torch.autocast(self.device.type, torch.bfloat16, enabled=self.uses_autocast):
                 answer = self.net(session, frame_idx=number, frame=pixels)
             self._forget(session, number)
             scores = answer.object_score_logits.flatten().float().sigmoid()
