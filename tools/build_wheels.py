@@ -66,19 +66,13 @@ def build_wheel(version: str, sdist: Path, environment: dict[str, str]) -> None:
     """Building from the sdist shows that it is whole."""
     folder = emptied(WORK / "source")
     subprocess.run(["tar", "-xf", sdist, "-C", folder, "--strip-components=1"], check=True)
-    build = [python(version), "-m", "pip", "wheel", "--verbose", "--no-deps", "-w", folder, folder]
-    subprocess.run(build, env=environment, check=True)
+    pip_wheel = "-m", "pip", "wheel", "--verbose", "--no-deps", "-w", folder, folder
+    subprocess.run([python(version), *pip_wheel], env=environment, check=True)
     (wheel,) = folder.glob("*.whl")
     # The user's torch brings its own library.
-    repair = [
-        "auditwheel",
-        "repair",
-        "--plat",
-        PLATFORM,
-        "--only-plat",
-        "--exclude=libtorch_cpu.so",
-    ]
-    subprocess.run([*repair, "-w", str(sdist.parent), str(wheel)], env=environment, check=True)
+    options = f"--plat={PLATFORM}", "--only-plat", "--exclude=libtorch_cpu.so"
+    repair = "auditwheel", "repair", *options, "-w", sdist.parent, wheel
+    subprocess.run(repair, env=environment, check=True)
 
 
 def main(*versions: str) -> None:
