@@ -59,35 +59,33 @@ def start(device: torch.device, names: Sequence[str], seconds: float) -> Record:
     }
 
 
-def _checked_run(call: Call, device: torch.device, with_memory: bool) -> tuple[Any, Record, float]:
-    """The call's result, the start of its row, and roughly how many seconds it took."""
+def _checked_run(call: Call, device: torch.device) -> tuple[Any, float]:
+    """The call's result, and roughly how many seconds it took."""
     if isinstance(call, Lazy):
         call()
     start = time.perf_counter()
-    result, peak = measure.with_peak_bytes(call, device) if with_memory else (call(), None)
+    result = call()
     measure.synchronize(device)
-    return result, {"peak_bytes": peak or None}, time.perf_counter() - start
+    return result, time.perf_counter() - start
 
 
-def _check(
-    workload: Workload, device: torch.device, peer_memory: bool
-) -> tuple[dict[str, Record], dict[str, float]]:
-    """Warms everything up, notes its peak memory, and compares each peer's result with ours.
+def _check(workload: Workload, device: torch.device) -> tuple[dict[str, Record], dict[str, float]]:
+    """Warms everything up, and compares each peer's result with ours.
 
-    Returns the rows, and the seconds that each agreeing peer took.
+    Returns the start of each row, and the seconds that each agreeing peer took.
     """
-    rows: dict[str, Record] = {}
+    rows: dict[str, Record] = {OURS: {"peak_bytes": None}}
     agreeing: dict[str, float] = {}
-    ours, rows[OURS], _ = _checked_run(workload.ours, device, True)
+    ours, _ = _checked_run(workload.ours, device)
     for name, call in workload.peers.items():
         try:
-            theirs, rows[name], seconds = _checked_run(call, device, peer_memory)
+            theirs, seconds = _checked_run(call, device)
         except Exception as error:  # Such as torch.compile without a compiler.
             rows[name] = {"agrees": None, "detail": f"could not run: {privacy.summary(error)}"}
             continue
         agreement = workload.compare(ours, theirs)
         del theirs
-        rows[name] |= {"agrees": agreement.ok, "detail": agreement.detail}
+        rows[name] = {"peak_bytes": None, "agrees": agreement.ok, "detail": agreement.detail}
         if agreement.ok:
             agreeing[name] = seconds
     return rows, agreeing
@@ -109,11 +107,14 @@ def _measure(case: Case, device: torch.device, seconds: float) -> tuple[Record, 
     """Each contender's row, and the bytes that the job moves."""
     torch.compiler.reset()  # Otherwise the cases together would reach the recompile limit.
     workload = case.workload(device)
-    rows, agreeing = _check(workload, device, peer_memory=not case.drawn)
+    rows, agreeing = _check(workload, device)
     if case.drawn and agreeing:
         limit = max(_SLOW_SECONDS, _SLOW_FACTOR * min(agreeing.values()))
         agreeing = {name: took for name, took in agreeing.items() if took <= limit}
     calls = {OURS: workload.ours} | {name: workload.peers[name] for name in agreeing}
+    # This follows the warm-up. Otherwise the first to run would pay for a cache that all share.
+    for name in [OURS] if case.drawn else calls:
+        rows[name]["peak_bytes"] = measure.with_peak_bytes(calls[name], device)[1] or None
     seconds *= _MODEL_TIME_FACTOR if case.is_model else 1
     latency = case.is_small or case.drawn is not None
     for name, timings in measure.times(calls, device, seconds, latency=latency).items():

@@ -1,5 +1,6 @@
 """The cases' builders at small sizes, and the checks that stand before every ratio."""
 
+import functools
 import os
 import sys
 import time
@@ -241,12 +242,25 @@ def test_openvino_is_loaded_without_its_telemetry():
     assert not [name for name in sys.modules if name.startswith("openvino_telemetry.")]
 
 
-def test_a_lazy_calls_first_run_is_not_measured():
-    sizes = iter([1000])
-    workload = Workload(Lazy(lambda: torch.ones(next(sizes, 10))), {})
+def test_a_shared_cache_is_in_nobodys_peak_memory():
+    table = functools.cache(lambda: torch.ones(1000))
+
+    def call():
+        return table()[:10].clone()
+
+    run = {"device": "cpu", "bytes_per_second": 1e9, "cases": []}
+    results.add(run, Case("cached", "", lambda _: Workload(call, {PLAIN: call})), 0)
+    assert [row["peak_bytes"] for row in run["cases"][0]["contenders"].values()] == [40, 40]
+
+
+def test_a_lazy_calls_first_run_is_not_checked():
+    values = iter([2.0])
+    workload = Workload(
+        lambda: torch.ones(1), {PLAIN: Lazy(lambda: torch.tensor([next(values, 1.0)]))}
+    )
     run = {"device": "cpu", "bytes_per_second": 1e9, "cases": []}
     results.add(run, Case("lazy", "", lambda _: workload), 0)
-    assert run["cases"][0]["contenders"][OURS]["peak_bytes"] == 40
+    assert run["cases"][0]["contenders"][PLAIN]["agrees"]
 
 
 def test_peak_bytes_counts_temporaries_but_not_what_was_freed():

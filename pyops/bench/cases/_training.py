@@ -15,11 +15,11 @@ def step(model: nn.Module, loss: Callable[[Any], Tensor]) -> Call:
 
     def call() -> tuple[Tensor, list[Any]]:
         torch.manual_seed(0)  # For dropout, and for the boxes that a detector samples.
-        optimiser.zero_grad()
         value = loss(model)
         value.backward()
         optimiser.step()
         gradients = [parameter.grad for parameter in model.parameters()]
+        optimiser.zero_grad()  # Here, so that each step's peak memory counts its own gradients.
         return value.detach(), [gradient for gradient in gradients if gradient is not None]
 
     return call
