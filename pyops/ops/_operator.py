@@ -15,6 +15,10 @@ from pyops.ops._schema import Schema
 from pyops.ops._tracing import call_in_jit_trace, outside_graphs
 
 _LIBRARY = torch.library.Library("pyops", "DEF")
+# Words of the errors from csrc/common/torch/call.cpp.
+_INVALID, _NO_MEMORY = "Invalid call of ", " out of memory. Tried to allocate "
+# What torch 2.16 says in a RuntimeError, where earlier releases raise a MemoryError.
+_NO_HEAP_MEMORY = "std::bad_alloc"
 
 
 def out_of_memory(op: str) -> Exception:
@@ -85,14 +89,19 @@ class Operator:
         return self._dispatch(args)
 
     def _dispatch(self, args: tuple[Any, ...]) -> Any:
-        """Also restores the type of an out-of-memory error, which the stable ABI cannot throw."""
+        """Also restores the types of the kernels' errors, which the stable ABI cannot throw."""
         try:
             return self.overload(*args)
         except MemoryError:
             raise out_of_memory(self.name) from None
-        except RuntimeError as error:
-            if " out of memory. Tried to allocate " in str(error):
-                raise torch.OutOfMemoryError(str(error)) from None
+        except (RuntimeError, ValueError) as error:
+            message = str(error)
+            if message.startswith(_INVALID):
+                raise ValueError(message.removeprefix(_INVALID)) from None
+            if _NO_MEMORY in message:
+                raise torch.OutOfMemoryError(message) from None
+            if message == _NO_HEAP_MEMORY:
+                raise out_of_memory(self.name) from None
             raise
 
     def _run_batched(self, info: Any, dims: tuple[Any, ...], *args: Any) -> tuple[Any, Any]:

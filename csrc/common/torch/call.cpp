@@ -139,9 +139,15 @@ std::string describe(const WrongValue& wrong) {
   return text.str();
 }
 
+// From torch 2.16, Python gets any standard exception as a RuntimeError. pyops/ops/_operator.py
+// knows this one by its first words, which it removes.
+void raise_invalid(const char* op, const std::string& message) {
+  throw std::invalid_argument(std::string("Invalid call of ") + op + ": " + message);
+}
+
 void raise_wrong_value(const char* op, const WrongValue& wrong) {
   const char* when = backend::kAsynchronous ? " (in an earlier call on this device)" : "";
-  throw std::invalid_argument(op + (": " + describe(wrong)) + when);
+  raise_invalid(op, describe(wrong) + when);
 }
 
 Call::Call(const char* op, const Tensor& first)

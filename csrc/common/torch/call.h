@@ -43,21 +43,23 @@ inline void* data_of(const Tensor& tensor) { return const_cast<void*>(tensor.con
 
 const char* name_of(DType dtype);
 
+[[noreturn]] void raise_invalid(const char* op, const std::string& message);
+
 // One call of an op. It checks arguments, allocates, and is the kernel's Context.
 class Call final : public Context {
  public:
   // `op` is a string literal. The call runs on the device of `first`.
   Call(const char* op, const Tensor& first);
 
-  // Unless `ok`, raises "<op>: <message>".
+  // Unless `ok`, raises a ValueError that says "<op>: <message>".
   template <class... Parts>
   void require(bool ok, const Parts&... message) const {
     if (ok) [[likely]] {
       return;
     }
     std::ostringstream text;
-    ((text << op_ << ": ") << ... << message);
-    throw std::invalid_argument(text.str());
+    (text << ... << message);
+    raise_invalid(op_, text.str());
   }
 
   // Checks a tensor's device, dtype and storage.
