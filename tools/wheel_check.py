@@ -9,13 +9,15 @@ import os
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from environments import PYTHONS, ROOT, WORK, conda_environment, python
 
 OLDEST_TORCH = "torch==2.11.*"
-TEST_TOOLS = "torchvision", "hypothesis", "pytest"
+_PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
+TEST_TOOLS = _PROJECT["tool"]["cibuildwheel"]["test-requires"]
 TESTS = "tests/ops", "tests/fuzz"
 _CONTENTS = """
 import pathlib, pyops
