@@ -105,6 +105,7 @@ __global__ void __launch_bounds__(kMapThreads, sizeof(T) == sizeof(double) ? 1 :
     if (is_pending) {
       const Best<A, int>* const map_peaks = memory.peaks + warp * parts;
       peak = map_peaks[lane_index()];
+#pragma unroll 1  // Unrolled, it makes nvcc 12.9 spill registers on sm_100 and sm_120.
       for (int part = lane_index() + kWarp; part < parts; part += kWarp)
         peak.merge(map_peaks[part]);
       peak = warp_best(peak);

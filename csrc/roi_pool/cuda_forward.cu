@@ -15,7 +15,6 @@ using namespace cuda;
 constexpr int kPackThreads = 256;
 constexpr int kBinLanes = 4;
 constexpr int kLaneChannels = 4;
-constexpr int kPixelsInFlight = 4;
 constexpr int kMinBlockBins = 32, kMaxBlockBoxes = 512, kWantedBlocks = 256;
 // With fewer outputs, packing the map saves less time than its launch takes.
 constexpr int64_t kMinOutputsToPack = 1 << 20;
@@ -42,6 +41,15 @@ template <Access kAccess>
 constexpr int kSlab = kAccess == Access::kColumns ? kLaneChannels : kBinLanes * kLaneChannels;
 constexpr int kPackedSlab = kSlab<Access::kVectors>;
 
+// The most pixels that a lane can load at once without spilling registers.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 1200
+template <Access kAccess>
+constexpr int kMaxPixelsInFlight = kAccess == Access::kAny ? 2 : 4;
+#else
+template <Access kAccess>
+constexpr int kMaxPixelsInFlight = 4;
+#endif
+
 struct Params {
   Problem problem;
   Latch* latch;
@@ -63,6 +71,7 @@ template <class T, Access kAccess, int kStep>
 __device__ __forceinline__ void scan_bin(const Params& params,
                                          const T* const (&planes)[kLaneChannels], Range rows,
                                          Range columns, Maxima<Acc<T>>& maxima) {
+  constexpr int kPixelsInFlight = kMaxPixelsInFlight<kAccess>;
   if (rows.empty() || columns.empty()) return;
   const View& map = params.problem.map;
   const auto pixel_of = [&](const T* plane, int source) {
