@@ -1,4 +1,6 @@
 import os
+import sys
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -26,6 +28,24 @@ def pytest_addoption(parser):
         choices=backends.DEFAULT + backends.SANITIZED,
         help="run only the tests that take a backend, and only on this one",
     )
+
+
+def pytest_configure():
+    """Torch 2.16 has no TorchScript. A library that needs it to import counts as not installed."""
+    if hasattr(torch.jit, "script"):
+        return
+    for module in "monai", "detectron2.modeling":
+        try:
+            import_module(module)
+        except ImportError:
+            pass
+        except AttributeError as error:
+            if error.obj is not torch.jit:
+                raise
+            library = module.partition(".")[0]
+            for name in [name for name in sys.modules if name.startswith(f"{library}.")]:
+                del sys.modules[name]
+            sys.modules[library] = None
 
 
 def pytest_generate_tests(metafunc):

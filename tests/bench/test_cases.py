@@ -253,6 +253,18 @@ def test_a_shared_cache_is_in_nobodys_peak_memory():
     assert [row["peak_bytes"] for row in run["cases"][0]["contenders"].values()] == [40, 40]
 
 
+def test_a_library_that_fails_to_import_fails_only_its_own_row(monkeypatch, tmp_path):
+    (tmp_path / "broken.py").write_text("raise AttributeError('no TorchScript')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(losses, "SMP", "broken")
+    build = functools.partial(losses.dice, shape=(1, 3, 8, 8), library_peer=True)
+    run = {"device": "cpu", "bytes_per_second": 1e9, "cases": [], "errors": {}}
+    with torch.compiler.set_stance("force_eager"):
+        results.add(run, Case("dice", "", build), 0)
+    rows = run["cases"][0]["contenders"]
+    assert "no TorchScript" in rows["broken"]["detail"] and rows[PLAIN]["agrees"]
+
+
 def test_a_lazy_calls_first_run_is_not_checked():
     values = iter([2.0])
     workload = Workload(

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
@@ -67,9 +67,11 @@ def _workload(
 
 
 def _installed(library: str, name: str, **options: Any) -> dict[str, Function]:
+    """The peer imports its library when it is first called, so a broken one fails only its row."""
     if not find_spec(library):
         return {}
-    return {library: getattr(import_module(f"{library}.losses"), name)(**options)}
+    criterion = cache(lambda: getattr(import_module(f"{library}.losses"), name)(**options))
+    return {library: lambda logits, target: criterion()(logits, target)}
 
 
 def dice(
