@@ -1,10 +1,9 @@
 """The cases' builders at small sizes, and the checks that stand before every ratio."""
 
-import functools
 import os
 import sys
 import time
-from functools import partial
+from functools import cache, partial
 from importlib.util import find_spec
 
 import pytest
@@ -243,7 +242,7 @@ def test_openvino_is_loaded_without_its_telemetry():
 
 
 def test_a_shared_cache_is_in_nobodys_peak_memory():
-    table = functools.cache(lambda: torch.ones(1000))
+    table = cache(lambda: torch.ones(1000))
 
     def call():
         return table()[:10].clone()
@@ -257,7 +256,7 @@ def test_a_library_that_fails_to_import_fails_only_its_own_row(monkeypatch, tmp_
     (tmp_path / "broken.py").write_text("raise AttributeError('no TorchScript')")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(losses, "SMP", "broken")
-    build = functools.partial(losses.dice, shape=(1, 3, 8, 8), library_peer=True)
+    build = partial(losses.dice, shape=(1, 3, 8, 8), library_peer=True)
     run = {"device": "cpu", "bytes_per_second": 1e9, "cases": [], "errors": {}}
     with torch.compiler.set_stance("force_eager"):
         results.add(run, Case("dice", "", build), 0)
