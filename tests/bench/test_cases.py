@@ -261,7 +261,8 @@ def test_a_library_that_fails_to_import_fails_only_its_own_row(monkeypatch, tmp_
     with torch.compiler.set_stance("force_eager"):
         results.add(run, Case("dice", "", build), 0)
     rows = run["cases"][0]["contenders"]
-    assert "no TorchScript" in rows["broken"]["detail"] and rows[PLAIN]["agrees"]
+    assert "no TorchScript" in rows["broken"]["detail"]
+    assert rows[PLAIN]["agrees"]
 
 
 def test_a_lazy_calls_first_run_is_not_checked():
