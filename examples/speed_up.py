@@ -96,9 +96,9 @@ def compare(build: Callable[[], Job], device: torch.device, seconds: float) -> N
 
     outputs, peak_bytes = {}, {}
     for name, run in runs.items():
-        run()  # The first call may fill caches.
         torch.manual_seed(0)  # For dropout and sampling.
-        outputs[name], peak_bytes[name] = measure.with_peak_bytes(run, device)
+        outputs[name] = run()
+        peak_bytes[name] = measure.steady_peak_bytes(run, device)
     print_agreement(outputs.pop("stock"), outputs.pop("patched"))
 
     print(f"\n{device!s:8}{'median':>10}{'peak memory':>14}")

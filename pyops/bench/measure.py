@@ -99,6 +99,14 @@ def with_peak_bytes(call: Call, device: torch.device) -> tuple[Any, int]:
     return result, max(itertools.accumulate((event.nbytes() for event in events), initial=0))
 
 
+def steady_peak_bytes(call: Call, device: torch.device) -> int:
+    """The peak bytes that `call` adds when it is repeated, so filling a cache does not count."""
+    # The first call is profiled too, since the profiler sees a block freed only if it saw it
+    # allocated. Otherwise a cache that each call refills would seem to grow.
+    with_peak_bytes(call, device)
+    return with_peak_bytes(call, device)[1]
+
+
 def bandwidth(device: torch.device) -> float:
     """Bytes read plus bytes written per second, in the best of some large copies."""
     source = torch.rand(_BUFFER_BYTES // 8, device=device)

@@ -112,9 +112,8 @@ def _measure(case: Case, device: torch.device, seconds: float) -> tuple[Record, 
         limit = max(_SLOW_SECONDS, _SLOW_FACTOR * min(agreeing.values()))
         agreeing = {name: took for name, took in agreeing.items() if took <= limit}
     calls = {OURS: workload.ours} | {name: workload.peers[name] for name in agreeing}
-    # This follows the warm-up. Otherwise the first to run would pay for a cache that all share.
     for name in [OURS] if case.drawn else calls:
-        rows[name]["peak_bytes"] = measure.with_peak_bytes(calls[name], device)[1] or None
+        rows[name]["peak_bytes"] = measure.steady_peak_bytes(calls[name], device) or None
     seconds *= _MODEL_TIME_FACTOR if case.is_model else 1
     latency = case.is_small or case.drawn is not None
     for name, timings in measure.times(calls, device, seconds, latency=latency).items():

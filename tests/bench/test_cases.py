@@ -3,7 +3,7 @@
 import os
 import sys
 import time
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from importlib.util import find_spec
 
 import pytest
@@ -249,6 +249,19 @@ def test_a_shared_cache_is_in_nobodys_peak_memory():
 
     run = {"device": "cpu", "bytes_per_second": 1e9, "cases": []}
     results.add(run, Case("cached", "", lambda _: Workload(call, {PLAIN: call})), 0)
+    assert [row["peak_bytes"] for row in run["cases"][0]["contenders"].values()] == [40, 40]
+
+
+def test_a_cache_that_each_call_refills_counts_equally_for_all():
+    """SAM 2 caches one position embedding, and asks for several sizes in each call."""
+    table = lru_cache(maxsize=1)(torch.ones)
+
+    def call():
+        table(10)
+        return table(1000)[:10].clone()
+
+    run = {"device": "cpu", "bytes_per_second": 1e9, "cases": []}
+    results.add(run, Case("refilled", "", lambda _: Workload(call, {PLAIN: call})), 0)
     assert [row["peak_bytes"] for row in run["cases"][0]["contenders"].values()] == [40, 40]
 
 
